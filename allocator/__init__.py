@@ -1,0 +1,1 @@
+"""A caching GPU memory allocator for CuPy."""

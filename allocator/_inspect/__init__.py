@@ -1,0 +1,1 @@
+"""Inspection: stats, history, snapshots and the report. It reads and never decides."""

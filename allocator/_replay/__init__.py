@@ -1,0 +1,1 @@
+"""Read allocation traces and drive the real allocator through them."""
