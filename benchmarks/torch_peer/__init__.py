@@ -1,0 +1,87 @@
+"""Replay traces through PyTorch's real caching allocator, with no GPU.
+
+`worker.py` does the replaying, in an interpreter that has PyTorch and needs nothing else, with
+`model_device.c` preloaded in place of CUDA.
+"""
+
+import itertools
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from allocator._replay.smallest import device_sizes
+from allocator._replay.trace import Trace
+
+_HERE = Path(__file__).parent
+_MOST_DEVICE_SIZES = 320  # Up to about ten times the live peak.
+_PROBE = "import sys, torch; sys.exit(torch.version.cuda is None)"
+
+
+def available(python: str) -> bool:
+    """Whether that interpreter has a CUDA build of PyTorch."""
+    try:
+        return subprocess.run([python, "-I", "-c", _PROBE], capture_output=True).returncode == 0
+    except OSError:
+        return False
+
+
+def measure(
+    traces: list[Trace], *, expandable: bool, smallest: bool, python: str
+) -> list[dict[str, Any]]:
+    """Replay each trace from cold, and return a dict for each.
+
+    On a device too large to fill: `peak_reserved_bytes`; `calls`, by CUDA function name; and
+    `device_calls`, which is PyTorch's own count of device allocations and frees, where mapping a
+    run of expandable pages is one. `smallest_device_bytes` is None unless `smallest` is set.
+    """
+    jobs = [_job(trace, smallest) for trace in traces]
+    with tempfile.TemporaryDirectory() as folder:
+        library = _build_model_device(Path(folder))
+        output = _run(
+            [python, "-I", str(_HERE / "worker.py"), str(library)],
+            input=json.dumps(jobs),
+            env=_environment(library, expandable),
+        )
+    results: list[dict[str, Any]] = json.loads(output)
+    return results
+
+
+def _job(trace: Trace, smallest: bool) -> dict[str, Any]:
+    sizes = itertools.islice(device_sizes(trace.peak_live_bytes), _MOST_DEVICE_SIZES)
+    return {
+        "events": list(zip(trace.slots, trace.sizes, trace.streams, strict=True)),
+        "device_sizes": list(sizes) if smallest else [],
+    }
+
+
+def _build_model_device(folder: Path) -> Path:
+    library = folder / "model_device.so"
+    # PyTorch opens the driver by name, and the loader hands it whatever already has that soname.
+    flags = ["-O2", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
+    _run(["cc", *flags, "-o", str(library), str(_HERE / "model_device.c")])
+    return library
+
+
+def _environment(library: Path, expandable: bool) -> dict[str, str]:
+    """The caller's environment, less any settings that would change what is measured."""
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("PYTORCH_", "TORCH_", "CUDA_"))
+    }
+    return inherited | {
+        "LD_PRELOAD": str(library),
+        "PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}",
+        "TORCH_CPP_LOG_LEVEL": "ERROR",  # The scan runs out of memory on purpose.
+        "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",
+    }
+
+
+def _run(command: list[str], **options: Any) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    if done.returncode != 0:
+        raise RuntimeError(f"{command[0]} ended with status {done.returncode}:\n{done.stderr}")
+    return done.stdout
