@@ -6,6 +6,7 @@ import unicodedata
 _LONGEST_NUMBER = 40
 _HEX = re.compile(r"0x[0-9a-f]+")
 _ZERO_DECIMALS = re.compile(r"(?P<whole>[0-9]+)(?P<mark>[.,])0+")
+_FRACTION = re.compile(r"[0-9]+\.[0-9]+")
 _GROUPED = re.compile(
     r"(?P<whole>[1-9][0-9]{0,2}(?P<mark>[.,' _\u2019])[0-9]{3}(?:(?P=mark)[0-9]{3})*)"
     r"(?:(?!(?P=mark))[.,]0+)?"
@@ -22,10 +23,12 @@ class NumberReader:
     """Reads the cells of one file, and refuses any whose exact value is in doubt.
 
     `512.000` is 512 in London and 512,000 in Berlin. It is read only once the file has shown,
-    with a number such as `1.024`, that it groups thousands with that mark.
+    with a number such as `1.024`, that it groups thousands with that mark. Where commas separate
+    the cells a point is probably a decimal point, so there it takes a number such as `1.048.576`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, separator: str) -> None:
+        self._point_is_decimal = separator == ","
         self._thousands_marks: set[str] = set()
 
     def read(self, cell: str, column: str) -> int:
@@ -50,13 +53,11 @@ class NumberReader:
         if _HEX.fullmatch(text):
             return int(text, 16)
         grouped, decimal = _GROUPED.fullmatch(text), _ZERO_DECIMALS.fullmatch(text)
-        if grouped and decimal and grouped["mark"] not in self._thousands_marks:
-            raise ValueError(
-                f"may mean {decimal['whole']} or {decimal['whole']}000; "
-                "save the column as plain digits"
-            )
         if grouped:
-            self._thousands_marks.add(grouped["mark"])
+            if grouped["mark"] not in self._thousands_marks:
+                if decimal or (self._point_is_decimal and _FRACTION.fullmatch(text)):
+                    raise ValueError("may have decimals or thousands; save it as plain digits")
+                self._thousands_marks.add(grouped["mark"])
             return int(grouped["whole"].replace(grouped["mark"], ""))
         if decimal:
             return int(decimal["whole"])

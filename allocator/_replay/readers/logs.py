@@ -22,7 +22,7 @@ def add_rows(table: Table, builder: TraceBuilder) -> None:
 
 
 def _add_trace_rows(table: Table, builder: TraceBuilder) -> None:
-    number = NumberReader().read
+    number = NumberReader(table.separator).read
     for row in table.rows(_TRACE_COLUMNS):
         op, block, size, stream = row
         match op.strip().lower():
@@ -42,7 +42,7 @@ def _add_trace_rows(table: Table, builder: TraceBuilder) -> None:
 
 
 def _add_rmm_rows(table: Table, builder: TraceBuilder) -> None:
-    number = NumberReader().read
+    number = NumberReader(table.separator).read
 
     def read_pointer(cell: str, column: str) -> int:
         return 0 if cell.strip().lower() == "(nil)" else number(cell, column)

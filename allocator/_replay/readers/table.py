@@ -35,7 +35,7 @@ class Table:
     def __init__(self, lines: Iterable[str]) -> None:
         self.line = 0
         self._lines = iter(lines)
-        self._separator = ","
+        self.separator = ","
         self._header: list[str] = []
 
     def find_header(self, layouts: Collection[Columns]) -> Columns:
@@ -45,7 +45,7 @@ class Table:
             for separator, layout in itertools.product(_SEPARATORS, layouts):
                 names = _names(_split(text, separator))
                 if 2 * len(set(layout).intersection(names)) > len(layout):
-                    self._separator, self._header = separator, names
+                    self.separator, self._header = separator, names
                     self._refuse_rows_in(above)
                     self.line = len(above) + 1
                     self._require(layout)
@@ -62,7 +62,7 @@ class Table:
         pick = operator.itemgetter(*map(self._header.index, columns))
         width = len(self._header)
         reader = csv.reader(
-            self._lines, delimiter=self._separator, skipinitialspace=True, strict=True
+            self._lines, delimiter=self.separator, skipinitialspace=True, strict=True
         )
         first_line = self.line = self.line + 1
         try:
@@ -83,8 +83,9 @@ class Table:
                 raise ValueError(f"the header has more than one {column!r} column")
 
     def _refuse_rows_in(self, above: list[str]) -> None:
-        for self.line, text in enumerate(above, 1):  # noqa: B020
-            if sum(cell.strip().isdecimal() for cell in _split(text, self._separator)) > 1:
+        for line, text in enumerate(above, 1):
+            if sum(cell.strip().isdecimal() for cell in _split(text, self.separator)) > 1:
+                self.line = line
                 raise ValueError("there is data above the header; were the rows sorted?")
 
     def _fit(self, row: list[str]) -> list[str]:
