@@ -80,8 +80,8 @@ def _environment(library: Path, expandable: bool) -> dict[str, str]:
     }
 
 
-def _run(command: list[str], **options: Any) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, **options)
+def _run(command: list[str], input: str = "", env: dict[str, str] | None = None) -> str:
+    done = subprocess.run(command, input=input, env=env, capture_output=True, text=True)
     if done.returncode != 0:
         raise RuntimeError(f"{command[0]} ended with status {done.returncode}:\n{done.stderr}")
     return done.stdout
