@@ -1,0 +1,132 @@
+"""The work that a stream can be given: copies, fills, kernels and host functions."""
+
+from collections.abc import Callable, Iterable
+from ctypes import addressof, c_char
+
+from allocator.sim import _libcuda
+from allocator.sim._contexts import Contexts
+from allocator.sim._errors import Status, require
+from allocator.sim._regions import READ, READ_WRITE, Kind, MemoryMap, Span
+from allocator.sim._streams import LEGACY, Streams
+from allocator.sim._work import HostCall, Scheduler, Work
+
+_HOST_TO_DEVICE, _DEVICE_TO_HOST, _DEVICE_TO_DEVICE, _INFERRED = range(1, 5)
+_HOST = (Kind.PAGEABLE, Kind.PINNED)
+_CPU = -1
+
+
+class Commands:
+    def __init__(
+        self, contexts: Contexts, scheduler: Scheduler, streams: Streams, memory_map: MemoryMap
+    ) -> None:
+        self._contexts = contexts
+        self._scheduler = scheduler
+        self._streams = streams
+        self._map = memory_map
+
+    def copy(self, dst: int, src: int, size: int, kind: int = _INFERRED) -> None:
+        self.copy_2d(dst, size, src, size, size, 1, kind)
+
+    def copy_async(self, dst: int, src: int, size: int, kind: int, stream: int) -> None:
+        self.copy_2d_async(dst, size, src, size, size, 1, kind, stream)
+
+    def copy_peer(
+        self, dst: int, dst_device: int, src: int, src_device: int, size: int, stream: int = LEGACY
+    ) -> None:
+        for device in (dst_device, src_device):
+            self._contexts.device(device).held_by_runtime = True
+        self.copy_async(dst, src, size, _DEVICE_TO_DEVICE, stream)
+
+    def copy_2d(
+        self, dst: int, dpitch: int, src: int, spitch: int, width: int, height: int, kind: int
+    ) -> None:
+        self.copy_2d_async(dst, dpitch, src, spitch, width, height, kind, LEGACY)
+        # Despite its name, a synchronous copy between device buffers returns at once.
+        if not self._map.kind(dst) == self._map.kind(src) == Kind.DEVICE:
+            self._scheduler.wait(self._streams.mark(self._streams.resolve(LEGACY)))
+
+    def copy_2d_async(
+        self,
+        dst: int,
+        dpitch: int,
+        src: int,
+        spitch: int,
+        width: int,
+        height: int,
+        kind: int,
+        stream: int,
+    ) -> None:
+        target = self._streams.use(stream)
+        require(0 <= kind <= _INFERRED and 0 <= width <= min(dpitch, spitch))
+        if width == 0 or height == 0:
+            return
+        dst_kind, src_kind = self._map.kind(dst), self._map.kind(src)
+        require(dst and src)
+        require(dst_kind is not Kind.PAGEABLE or kind not in (_HOST_TO_DEVICE, _DEVICE_TO_DEVICE))
+        require(src_kind is not Kind.PAGEABLE or kind not in (_DEVICE_TO_HOST, _DEVICE_TO_DEVICE))
+        written = Span(dst, dpitch * (height - 1) + width, READ_WRITE)
+        read = Span(src, spitch * (height - 1) + width, READ)
+
+        # Pageable memory is read before the call returns, so the caller may reuse it.
+        staged = None
+        if src_kind is Kind.PAGEABLE and dst_kind not in _HOST and target.capture is None:
+            staged = bytearray((c_char * read.size).from_address(src))
+
+        def run() -> None:
+            source = src if staged is None else addressof(c_char.from_buffer(staged))
+            for row in range(height):
+                _libcuda.copy(dst + row * dpitch, source + row * spitch, width)
+
+        ends = ((written, dst_kind), (read, src_kind))
+        spans = [span for span, end_kind in ends if end_kind is not Kind.PAGEABLE]
+        operation = self._streams.submit(target, self._scheduler.describe("a copy", run, spans))
+        if dst_kind is Kind.PAGEABLE or (dst_kind in _HOST and src_kind in _HOST):
+            self._scheduler.wait(operation)
+
+    def fill(self, ptr: int, value: int, size: int) -> None:
+        self.fill_async(ptr, value, size, LEGACY)
+        if self._map.kind(ptr) in (Kind.PINNED, Kind.MANAGED):
+            self._scheduler.wait(self._streams.mark(self._streams.resolve(LEGACY)))
+
+    def fill_async(self, ptr: int, value: int, size: int, stream: int) -> None:
+        target = self._streams.use(stream)
+        if size == 0:
+            return
+        require(size > 0 and self._map.kind(ptr) is not Kind.PAGEABLE)
+        byte = value & 0xFF
+
+        def run() -> None:
+            if byte or self._map.kind(ptr) is Kind.PINNED:
+                _libcuda.fill(ptr, byte, size)
+                return
+            for region in self._map.cover(ptr, size):
+                start = max(ptr, region.address)
+                region.zero(start, min(ptr + size, region.address + region.size) - start)
+
+        spans = [Span(ptr, size, READ_WRITE)]
+        self._streams.submit(target, self._scheduler.describe("a fill", run, spans))
+
+    def launch_kernel(self, name: str, operands: Iterable[Span], stream: int) -> None:
+        """Nothing is computed, but the kernel takes its turn and its arrays must be there."""
+        target = self._streams.use(stream)
+        require(target.lane.device is self._contexts.current(), Status.INVALID_HANDLE)
+        spans = [span for span in operands if self._map.kind(span.address) is not Kind.PAGEABLE]
+        work = self._scheduler.describe(f"kernel {name}", None, spans, is_kernel=True)
+        self._streams.submit(target, work)
+
+    def call_host(self, stream: int, callback: Callable[..., object], *args: object) -> None:
+        work = Work("a host function", HostCall(callback, *args))
+        self._streams.submit(self._streams.use(stream), work)
+
+    def prefetch(self, ptr: int, size: int, device: int, stream: int) -> None:
+        target = self._streams.use(stream)
+        self.advise(ptr, size, 1, device)
+        spans = [Span(ptr, size, READ)]
+        self._streams.submit(target, self._scheduler.describe("a prefetch", None, spans))
+
+    def advise(self, ptr: int, size: int, advice: int, device: int) -> None:
+        region = self._map.find(ptr)
+        require(region and region.kind is Kind.MANAGED and 1 <= advice <= 6)
+        require(region and 0 < size <= region.address + region.size - ptr)
+        if device != _CPU:
+            self._contexts.device(device)

@@ -1,0 +1,116 @@
+"""Devices: what they are, and how full."""
+
+from dataclasses import dataclass, field
+
+from allocator.sim._errors import Status, require
+
+NAME = b"Simulated GPU (kernels are not executed)"
+
+_VIRTUAL_MEMORY_SUPPORTED = 102
+
+# CUDA's attribute number: (the key in cudaGetDeviceProperties, the value).
+_ATTRIBUTES = {
+    1: ("maxThreadsPerBlock", 1024),
+    8: ("sharedMemPerBlock", 48 << 10),
+    9: ("totalConstMem", 64 << 10),
+    10: ("warpSize", 32),
+    12: ("regsPerBlock", 65536),
+    13: ("clockRate", 1_000_000),
+    14: ("textureAlignment", 512),
+    15: ("deviceOverlap", 1),
+    16: ("multiProcessorCount", 64),
+    17: ("kernelExecTimeoutEnabled", 0),
+    18: ("integrated", 0),
+    19: ("canMapHostMemory", 1),
+    20: ("computeMode", 0),
+    31: ("concurrentKernels", 1),
+    32: ("ECCEnabled", 0),
+    34: ("pciDeviceID", 0),
+    35: ("tccDriver", 0),
+    36: ("memoryClockRate", 1_000_000),
+    37: ("memoryBusWidth", 512),
+    38: ("l2CacheSize", 32 << 20),
+    39: ("maxThreadsPerMultiProcessor", 2048),
+    40: ("asyncEngineCount", 2),
+    41: ("unifiedAddressing", 1),
+    50: ("pciDomainID", 0),
+    75: ("major", 8),
+    76: ("minor", 0),
+    78: ("streamPrioritiesSupported", 1),
+    81: ("sharedMemPerMultiprocessor", 164 << 10),
+    82: ("regsPerMultiprocessor", 65536),
+    83: ("managedMemory", 1),
+    84: ("isMultiGpuBoard", 0),
+    88: ("pageableMemoryAccess", 0),
+    89: ("concurrentManagedAccess", 1),
+    95: ("cooperativeLaunch", 1),
+    97: ("sharedMemPerBlockOptin", 163 << 10),
+    106: ("maxBlocksPerMultiProcessor", 32),
+}
+_BLOCK_LIMITS = (1024, 1024, 64)
+_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+_PCI_BUS = 33
+
+
+@dataclass(eq=False)
+class Usage:
+    """Bytes in use, and the most that ever were."""
+
+    used_bytes: int = 0
+    peak_bytes: int = 0
+
+    def add(self, count: int) -> None:
+        self.used_bytes += count
+        if self.used_bytes > self.peak_bytes:
+            self.peak_bytes = self.used_bytes
+
+
+@dataclass(eq=False, kw_only=True)
+class Device(Usage):
+    """One simulated GPU."""
+
+    index: int
+    capacity: int
+    total: Usage = field(repr=False)  # of all devices together
+    supports_vmm: bool = True
+    # The primary context lives while the runtime or a caller of the driver holds it.
+    held_by_runtime: bool = field(default=False, repr=False)
+    retains: int = field(default=0, repr=False)
+    peers: set[int] = field(default_factory=set, repr=False)
+
+    @property
+    def has_context(self) -> bool:
+        return self.held_by_runtime or self.retains > 0
+
+    def charge(self, count: int) -> None:
+        require(self.used_bytes + count <= self.capacity, Status.OUT_OF_MEMORY)
+        self.add(count)
+        self.total.add(count)
+
+    def refund(self, count: int) -> None:
+        self.add(-count)
+        self.total.add(-count)
+
+    def attribute(self, number: int) -> int:
+        """Features that the table leaves out are reported as absent."""
+        require(number > 0)
+        if number == _VIRTUAL_MEMORY_SUPPORTED:
+            return int(self.supports_vmm)
+        if number == _PCI_BUS:
+            return self.index + 1
+        if 2 <= number <= 7:
+            return (_BLOCK_LIMITS + _GRID_LIMITS)[number - 2]
+        return _ATTRIBUTES[number][1] if number in _ATTRIBUTES else 0
+
+    def pci_address(self) -> str:
+        return f"0000:{self.attribute(_PCI_BUS):02X}:00.0"
+
+    def properties(self) -> dict[str, object]:
+        return dict(_ATTRIBUTES.values()) | {
+            "name": NAME,
+            "uuid": b"simulated-gpu-%02d" % self.index,
+            "totalGlobalMem": self.capacity,
+            "maxThreadsDim": _BLOCK_LIMITS,
+            "maxGridSize": _GRID_LIMITS,
+            "pciBusID": self.attribute(_PCI_BUS),
+        }

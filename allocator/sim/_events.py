@@ -1,0 +1,132 @@
+"""Events: snapshots of a stream's work, or of a point in a capture."""
+
+from dataclasses import dataclass
+from itertools import count
+from time import monotonic
+
+from allocator.sim._captures import (
+    ACTIVE,
+    NOT_CAPTURING,
+    Capture,
+    CaptureRules,
+    Node,
+    break_captures,
+)
+from allocator.sim._contexts import Contexts
+from allocator.sim._devices import Device
+from allocator.sim._errors import CudaError, Status, require
+from allocator.sim._monitor import Monitor
+from allocator.sim._streams import Stream, Streams
+from allocator.sim._work import MARKER, Operation, Scheduler
+
+_DISABLE_TIMING = 2
+_ALL_FLAGS = 7
+_WAIT_EXTERNAL = 1
+
+
+@dataclass(eq=False, slots=True)
+class Event:
+    device: Device
+    flags: int
+    recorded_at: float | None = None
+    operation: Operation | None = None
+    capture: Capture | None = None
+    frontier: frozenset[Node] = frozenset()
+
+
+class Events:
+    def __init__(
+        self,
+        monitor: Monitor,
+        contexts: Contexts,
+        scheduler: Scheduler,
+        rules: CaptureRules,
+        streams: Streams,
+    ) -> None:
+        self._monitor = monitor
+        self._contexts = contexts
+        self._scheduler = scheduler
+        self._rules = rules
+        self._streams = streams
+        self._handles = count(0xE0_0000_0000, 16)
+        self._live: dict[int, Event] = {}
+
+    def create(self, flags: int = 0) -> int:
+        require(0 <= flags <= _ALL_FLAGS)
+        self._rules.doubtful_call()
+        handle = next(self._handles)
+        self._live[handle] = Event(self._contexts.current(), flags)
+        return handle
+
+    def destroy(self, event: int) -> None:
+        self._resolve(event)
+        self._rules.doubtful_call()
+        del self._live[event]
+
+    def record(self, event: int, stream: int) -> None:
+        found, source = self._resolve(event), self._streams.use(stream)
+        require(found.device is source.lane.device, Status.INVALID_HANDLE)
+        found.recorded_at = monotonic()
+        found.capture, found.frontier = source.capture, source.frontier
+        found.operation = None if source.capture else self._streams.mark(source)
+
+    def query(self, event: int) -> int:
+        found = self._resolve_uncaptured(event)
+        self._rules.unsafe_call()
+        return 0 if self._scheduler.poll(found.operation) else Status.NOT_READY.value
+
+    def synchronize(self, event: int) -> None:
+        found = self._resolve_uncaptured(event)
+        self._rules.doubtful_call()
+        self._scheduler.wait(found.operation)
+
+    def elapsed_time(self, start: int, end: int) -> float:
+        """Host milliseconds between the moments at which the two were seen to complete."""
+        return 1000 * (self._completed_at(end) - self._completed_at(start))
+
+    def make_stream_wait(self, stream: int, event: int, flags: int = 0) -> None:
+        require(flags in (0, _WAIT_EXTERNAL))
+        waiter, found = self._streams.use(stream), self._resolve(event)
+        if found.capture is not None:
+            self._follow_captured(waiter, found, found.capture)
+        elif waiter.capture is None:
+            if found.operation is not None and found.operation.finished_at is None:
+                self._streams.enqueue(waiter, MARKER, found.operation)
+        elif flags == _WAIT_EXTERNAL:
+            node = Node(MARKER, waiter.frontier, external=lambda: found.operation)
+            waiter.frontier = waiter.capture.add(node)
+        elif found.recorded_at is not None:
+            break_captures([waiter.capture], Status.STREAM_CAPTURE_ISOLATION)
+
+    def _follow_captured(self, waiter: Stream, event: Event, capture: Capture) -> None:
+        require(capture.state != NOT_CAPTURING, Status.CAPTURED_EVENT)
+        require(capture.state == ACTIVE, Status.STREAM_CAPTURE_INVALIDATED)
+        if waiter.is_legacy:
+            break_captures([capture], Status.STREAM_CAPTURE_IMPLICIT)
+        if waiter.capture is None:
+            self._streams.join(waiter, capture)
+            # The marker makes even a fork that does nothing rejoin.
+            waiter.frontier = capture.add(Node(MARKER, event.frontier))
+        elif waiter.capture is capture:
+            waiter.frontier |= event.frontier
+        else:
+            break_captures([capture, waiter.capture], Status.STREAM_CAPTURE_MERGE)
+
+    def _completed_at(self, handle: int) -> float:
+        event = self._resolve_uncaptured(handle)
+        if event.recorded_at is None or event.flags & _DISABLE_TIMING:
+            raise CudaError(Status.INVALID_HANDLE)
+        if event.operation is None:
+            return event.recorded_at
+        if event.operation.finished_at is None:
+            raise CudaError(Status.NOT_READY)
+        return event.operation.finished_at
+
+    def _resolve(self, handle: int) -> Event:
+        return self._monitor.look_up(self._live, handle, "event")
+
+    def _resolve_uncaptured(self, handle: int) -> Event:
+        event = self._resolve(handle)
+        if event.capture is not None:
+            break_captures([event.capture], Status.CAPTURED_EVENT)
+        return event

@@ -1,0 +1,147 @@
+"""Putting the model in the place of CUDA.
+
+CuPy links the CUDA runtime statically, but its other modules reach CUDA only through two modules,
+whose C functions they fetch from capsules when they are imported. So those are redirected first.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from types import ModuleType
+from typing import Any, NoReturn
+
+from allocator.sim import _libcuda
+from allocator.sim._driver import Driver
+from allocator.sim._errors import not_modelled
+from allocator.sim._kernels import driver_functions, skip_compilation
+from allocator.sim._machine import Machine
+from allocator.sim._runtime import runtime_functions
+
+Function = Callable[..., Any]
+
+_OLDEST_DRIVER = 13000
+# Functions that never reach CUDA.
+_HARMLESS = ("check_", "make_", "get_build_version", "_is_cuda_python", "_export_enum", "__")
+_WRITTEN_IN_C: dict[str, tuple[Function, int]] = {
+    "getDevice": (_libcuda.get_device, _libcuda.GET_DEVICE),
+    "streamIsCapturing": (_libcuda.stream_is_capturing, _libcuda.STREAM_IS_CAPTURING),
+}
+_LETTERS = {
+    "int __pyx_skip_dispatch": "-",
+    "int": "i",
+    "cudaMemcpyKind": "i",
+    "enum cudaMemcpyKind": "i",
+    "unsigned int": "I",
+    "PyObject *": "O",
+}
+# The value after which Cython looks for an exception is not part of a capsule's signature.
+# It is -1 for these types and 0 for the others, with two exceptions.
+_FAIL_WITH_MINUS_ONE = ("int", "size_t")
+_FAILURES = {"streamGetPriority": 0, "funcGetAttribute": -2}
+_LIBRARIES = ("cublas", "curand", "cusolver", "cusparse")
+
+
+def take_over(capacity: int, devices: int, strict: bool) -> Machine:
+    machine = Machine(capacity, devices, strict)
+    runtime = import_module("cupy_backends.cuda.api.runtime")
+    driver = import_module("cupy_backends.cuda.api.driver")
+    version = driver.get_build_version()
+    driver_version = max(version, _OLDEST_DRIVER)
+
+    # CuPy's own copy of the runtime still words its errors. Let it look for a driver now and give
+    # up for good, rather than start the simulated one at some later failure.
+    runtime.CUDARuntimeError(1)
+
+    functions = runtime_functions(machine, runtime, version, driver_version)
+    _redirect(runtime, functions)
+    _redirect(driver, driver_functions(machine, driver))
+    _libcuda.attach(functions | Driver(machine, driver_version).exports())
+    os.register_at_fork(after_in_child=_libcuda.after_fork)
+
+    cupy = import_module("cupy")
+    skip_compilation(cupy, version)
+    _refuse_libraries(cupy)
+    return machine
+
+
+def _redirect(module: ModuleType, functions: dict[str, Function]) -> None:
+    """Send every function of a Cython module to `functions`, or to an error that names it."""
+    prefix = module.__name__.rpartition(".")[2]
+    for name, capsule in module.__pyx_capi__.items():
+        signature = _libcuda.capsule_signature(capsule)
+        if name in _WRITTEN_IN_C:
+            _libcuda.redirect_capsule(capsule, _WRITTEN_IN_C[name][1])
+        elif "(" in signature and not name.startswith(_HARMLESS):
+            function = functions.get(name) or _refusal(f"{prefix}.{name}")
+            pointer = _c_function(name, signature, function, takes_arguments=name in functions)
+            _libcuda.redirect_capsule(capsule, pointer)
+
+    for name in _function_names(module):
+        if name in _WRITTEN_IN_C:
+            setattr(module, name, _WRITTEN_IN_C[name][0])
+        elif name in functions:
+            setattr(module, name, partial(_libcuda.locked, functions[name]))
+        else:
+            setattr(module, name, _refusal(f"{prefix}.{name}"))
+
+
+def _c_function(name: str, signature: str, function: Function, takes_arguments: bool) -> int:
+    returns, _, parameters = (part.strip() for part in signature.removesuffix(")").partition("("))
+    letters = ""
+    if takes_arguments and parameters != "void":
+        letters = "".join(
+            "?" if "__pyx_opt_args" in parameter else _LETTERS.get(parameter, "K")
+            for parameter in parameters.split(", ")
+        )
+    result = "O" if returns.endswith("*") else "f" if returns == "float" else "n"
+    failure = _FAILURES.get(name, -1 if returns in _FAIL_WITH_MINUS_ONE else 0)
+    # Only a kernel launch has more than ten parameters, and its stream comes ninth.
+    return _libcuda.make_pointer(function, letters[:10], result, failure)
+
+
+def _function_names(module: ModuleType) -> list[str]:
+    return [
+        name
+        for name, value in vars(module).items()
+        if callable(value) and not isinstance(value, type) and not name.startswith(_HARMLESS)
+    ]
+
+
+def _refusal(name: str) -> Function:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise not_modelled(name)
+
+    return refuse
+
+
+class _AbsentLibrary(ModuleType):
+    """Stands in for a CUDA library, installed or not: importing works, and any call raises."""
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        qualified = f"{self.__name__.rpartition('.')[2]}.{name}"
+        value: object
+        if name.isupper() or (name.startswith("CU") and "_" in name):
+            value = len(vars(self))  # a constant: any number will do, if it is not another's
+        elif name[0].isupper():
+            value = type(name, (Exception,), {"__init__": _refusal(qualified)})
+        else:
+            value = _refusal(qualified)
+        setattr(self, name, value)
+        return value
+
+
+def _refuse_libraries(cupy: ModuleType) -> None:
+    for path in (*(f"cupy_backends.cuda.libs.{name}" for name in _LIBRARIES), "cupy.cuda.cufft"):
+        package, _, name = path.rpartition(".")
+        library = sys.modules[path] = _AbsentLibrary(path)
+        setattr(sys.modules[package], name, library)
+    # These two are built into CuPy, each with a runtime of its own.
+    for module in (cupy.cuda.thrust, cupy.cuda.cub):
+        if isinstance(module, ModuleType):
+            prefix = module.__name__.rpartition(".")[2]
+            for name in _function_names(module):
+                setattr(module, name, _refusal(f"{prefix}.{name}"))

@@ -1,0 +1,43 @@
+"""The model, put together. All of it runs under the lock of the native library."""
+
+from allocator.sim import _libcuda
+from allocator.sim._captures import CaptureRules
+from allocator.sim._commands import Commands
+from allocator.sim._contexts import Contexts, Thread
+from allocator.sim._devices import Device, Usage
+from allocator.sim._events import Events
+from allocator.sim._graphs import Graphs
+from allocator.sim._memory import Memory
+from allocator.sim._monitor import Monitor
+from allocator.sim._regions import MemoryMap
+from allocator.sim._streams import Streams
+from allocator.sim._virtual import VirtualMemory
+from allocator.sim._work import Scheduler
+
+
+class Machine:
+    def __init__(self, capacity: int, devices: int, strict: bool) -> None:
+        self.locked = _libcuda.locked
+        self.usage = Usage()
+        self.devices = [
+            Device(index=i, capacity=capacity, total=self.usage) for i in range(devices)
+        ]
+        self.monitor = monitor = Monitor(strict)
+        self.contexts = contexts = Contexts(self.devices, monitor)
+        memory_map = MemoryMap(strict)
+        rules = self.rules = CaptureRules(monitor, contexts)
+        self.scheduler = scheduler = Scheduler(monitor, contexts, memory_map)
+        self.graphs = Graphs(monitor, contexts, scheduler, rules)
+        self.streams = Streams(monitor, contexts, scheduler, rules, self.graphs)
+        self.events = Events(monitor, contexts, scheduler, rules, self.streams)
+        self.memory = Memory(monitor, contexts, scheduler, rules, memory_map)
+        self.virtual = VirtualMemory(monitor, contexts, scheduler, rules, memory_map, self.memory)
+        self.commands = Commands(contexts, scheduler, self.streams, memory_map)
+
+    def enter(self, name: str) -> Thread:
+        """Begin the CUDA call `name`."""
+        self.monitor.admit(name)
+        thread = self.contexts.thread()
+        if thread.callback:
+            self.monitor.forbid(f"{name} called from {thread.callback}")
+        return thread

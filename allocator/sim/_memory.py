@@ -1,0 +1,133 @@
+"""cudaMalloc and its relatives."""
+
+from operator import index
+
+from allocator.sim._addresses import round_up, zero
+from allocator.sim._captures import CaptureRules
+from allocator.sim._contexts import Contexts
+from allocator.sim._errors import CudaError, Status, require
+from allocator.sim._monitor import Monitor
+from allocator.sim._regions import GRANULARITY, Kind, MemoryMap, Region
+from allocator.sim._work import Scheduler
+
+_SMALL_UNIT = 512
+_LARGEST_SMALL = 1 << 20
+
+
+def _footprint(size: int) -> int:
+    return round_up(size, GRANULARITY if size > _LARGEST_SMALL else _SMALL_UNIT)
+
+
+class Memory:
+    def __init__(
+        self,
+        monitor: Monitor,
+        contexts: Contexts,
+        scheduler: Scheduler,
+        rules: CaptureRules,
+        memory_map: MemoryMap,
+    ) -> None:
+        self._monitor = monitor
+        self._contexts = contexts
+        self._scheduler = scheduler
+        self._rules = rules
+        self._map = memory_map
+
+    def malloc(self, size: int) -> int:
+        return self._allocate(size, Kind.DEVICE)
+
+    def malloc_managed(self, size: int, flags: int = 1) -> int:
+        require(size and flags in (1, 2))
+        return self._allocate(size, Kind.MANAGED)
+
+    def malloc_pinned(self, size: int, flags: int) -> int:
+        return self._allocate(size, Kind.PINNED)
+
+    def free(self, ptr: int) -> None:
+        if not ptr:
+            return
+        self._rules.unsafe_call()
+        region = self._allocation_at(ptr, Kind.DEVICE, Kind.MANAGED)
+        if not self._monitor.strict:
+            self._scheduler.wait_for_device(region.device)
+        self._release(region)
+        self.check_removal("free", region)
+
+    def free_pinned(self, ptr: int) -> None:
+        if not ptr:
+            return
+        self._rules.unsafe_call()
+        region = self._allocation_at(ptr, Kind.PINNED)
+        self._scheduler.wait_for_region(region)
+        self._release(region)
+
+    def check_removal(self, verb: str, region: Region) -> None:
+        """In strict mode, object to what a free or an unmap has just done."""
+        if not self._monitor.strict:
+            return
+        if region.pending:
+            self._monitor.forbid(f"{verb} of {region} with work on them still queued")
+        if self._rules.open and self._rules.on(region.device):
+            self._monitor.forbid(f"{verb} of {region} during a capture on their device")
+
+    def register(self, ptr: int, size: int, flags: int) -> None:
+        require(ptr and size)
+        self._rules.doubtful_call()
+        require(self._map.kind(ptr) is Kind.PAGEABLE, Status.HOST_MEMORY_ALREADY_REGISTERED)
+        self._map.registered[ptr] = Region(ptr, size, Kind.PINNED, self._contexts.current())
+
+    def unregister(self, ptr: int) -> None:
+        require(ptr in self._map.registered, Status.HOST_MEMORY_NOT_REGISTERED)
+        self._rules.doubtful_call()
+        region = self._map.registered[ptr]
+        self._scheduler.wait_for_region(region)
+        region.freed = True
+        self._map.registered.pop(ptr, None)
+
+    def get_info(self) -> tuple[int, int]:
+        device = self._contexts.current()
+        self._rules.doubtful_call()
+        return max(0, device.capacity - device.used_bytes), device.capacity
+
+    def attributes(self, ptr: int) -> tuple[int, int, int, int]:
+        """The device, the device pointer, the host pointer and the kind."""
+        region = self._map.find(ptr)
+        if region is None:
+            return -2, 0, ptr, Kind.PAGEABLE.value
+        host_pointer = 0 if region.kind is Kind.DEVICE else ptr
+        return region.device.index, ptr, host_pointer, region.kind.value
+
+    def _allocate(self, size: int, kind: Kind) -> int:
+        size = index(size)
+        if not 0 <= size < 2**64:
+            raise OverflowError(f"{size} does not fit in size_t")
+        device = self._contexts.current()
+        self._rules.unsafe_call()
+        if size == 0:
+            return 0
+        charge = _footprint(size) if kind is Kind.DEVICE else 0
+        require(not charge or device.used_bytes + charge <= device.capacity, Status.OUT_OF_MEMORY)
+        address = self._map.allocations.take(max(_SMALL_UNIT, 1 << (size - 1).bit_length()))
+        # The host writes to the other kinds unseen.
+        region = Region(address, size, kind, device, written=kind is not Kind.DEVICE)
+        self._map.allocations.assign(address, region)
+        if charge:
+            device.charge(charge)
+        if self._monitor.strict:
+            region.spoil()
+        return address
+
+    def _allocation_at(self, ptr: int, *kinds: Kind) -> Region:
+        region = self._map.allocations.owner(ptr)
+        if region is None or region.address != ptr or region.kind not in kinds:
+            raise CudaError(Status.INVALID_VALUE)
+        return region
+
+    def _release(self, region: Region) -> None:
+        require(not region.freed)  # by another thread, while this one waited
+        region.freed = True
+        self._map.allocations.give_back(region.address)
+        if region.kind is Kind.DEVICE:
+            region.device.refund(_footprint(region.size))
+        if region.written:
+            zero(region.address, region.size)

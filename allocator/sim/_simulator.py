@@ -1,0 +1,161 @@
+"""The controls of an installed simulator."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING, Protocol, Self
+
+from allocator._sizes import format_bytes, parse_bytes
+
+if TYPE_CHECKING:
+    from allocator.sim._devices import Device
+    from allocator.sim._machine import Machine
+    from allocator.sim._monitor import Injection
+    from allocator.sim._work import Lane
+
+
+class _Stream(Protocol):
+    @property
+    def ptr(self) -> int: ...
+
+
+class Hold:
+    """Keeps a stream's work from finishing, until `release()` or the end of a `with` block."""
+
+    def __init__(self, machine: Machine, lane: Lane) -> None:
+        self._machine = machine
+        self._lane: Lane | None = lane
+
+    def release(self) -> None:
+        """Let the work finish. Any thread may call this, any number of times."""
+        self._machine.locked(self._release)
+
+    def _release(self) -> None:
+        if self._lane is not None:
+            self._lane.holds -= 1
+            self._lane = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+
+class Failure:
+    """An injected failure, armed until it is spent, cancelled, or its `with` block ends."""
+
+    def __init__(self, machine: Machine, injection: Injection) -> None:
+        self._machine = machine
+        self._injection = injection
+
+    @property
+    def fired(self) -> int:
+        """How many calls it has failed."""
+        return self._injection.fired
+
+    def cancel(self) -> None:
+        self._machine.locked(self._machine.monitor.cancel, self._injection)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.cancel()
+
+
+class Simulator:
+    """What `allocator.sim.install()` returns."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self.devices: tuple[Device, ...] = tuple(machine.devices)
+        #: How often each CUDA function was called, failed calls included.
+        self.calls: Counter[str] = machine.monitor.calls
+        #: Undefined behaviour seen so far, even where a destructor swallowed the exception.
+        self.violations: list[str] = machine.monitor.violations
+
+    def __repr__(self) -> str:
+        size = format_bytes(self.devices[0].capacity)
+        return f"<Simulator: {len(self.devices)} x {size}{', strict' if self.strict else ''}>"
+
+    @property
+    def strict(self) -> bool:
+        return self._machine.monitor.strict
+
+    @property
+    def started(self) -> bool:
+        """Whether anything has initialised CUDA."""
+        return self._machine.monitor.started
+
+    @property
+    def used_bytes(self) -> int:
+        """Device memory in use, on all devices together."""
+        return self._machine.usage.used_bytes
+
+    @property
+    def peak_bytes(self) -> int:
+        """The highest `used_bytes` since `reset_peak()`."""
+        return self._machine.usage.peak_bytes
+
+    @property
+    def late_destructors(self) -> bool:
+        """Whether user objects' destructors are put off until `drain()`."""
+        return self._machine.graphs.late_destructors
+
+    @late_destructors.setter
+    def late_destructors(self, late: bool) -> None:
+        self._machine.graphs.late_destructors = late
+
+    @property
+    def timeout(self) -> float:
+        """Seconds after which a wait that cannot finish raises `SimulatorError`."""
+        return self._machine.scheduler.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        self._machine.scheduler.timeout = seconds
+
+    def reset_peak(self) -> None:
+        def reset() -> None:
+            for usage in (self._machine.usage, *self.devices):
+                usage.peak_bytes = usage.used_bytes
+
+        self._machine.locked(reset)
+
+    def resize(self, memory: int | str) -> None:
+        """Set the capacity of every device. What is already allocated stays."""
+        capacity = parse_bytes(memory, "memory")
+        for device in self.devices:
+            device.capacity = capacity
+
+    def hold(self, stream: _Stream | int) -> Hold:
+        """Keep the work of a CuPy stream or a handle, queued or to come, from finishing."""
+        handle = stream if isinstance(stream, int) else stream.ptr
+        return Hold(self._machine, self._machine.locked(self._machine.streams.hold, handle))
+
+    def drain(self) -> None:
+        """Run everything that is queued, and then any destructors that were put off."""
+        self._machine.locked(self._machine.scheduler.drain)
+        self._machine.locked(self._machine.graphs.run_destructors)
+
+    def fail(
+        self, name: str, status: int | BaseException = 2, after: int = 0, times: int = 1
+    ) -> Failure:
+        """Let `after` calls of the CUDA function `name` through, then fail the next `times`.
+
+        "*" matches every counted call. `status` is a CUDA error code or an exception to raise.
+        """
+        monitor = self._machine.monitor
+        if name != "*" and name not in monitor.known_calls:
+            raise ValueError(f"name must be '*' or a modelled call like 'cudaMalloc', not {name!r}")
+        if not isinstance(status, BaseException) and not (isinstance(status, int) and status > 0):
+            raise ValueError(f"status must be an error code or an exception, not {status!r}")
+        if after < 0 or times < 1:
+            raise ValueError(f"after must be at least 0 and times at least 1, not {after}, {times}")
+        injection = self._machine.locked(monitor.inject, name, status, after, times)
+        return Failure(self._machine, injection)
+
+    def clear_errors(self) -> None:
+        """Drop injected failures and any sticky error. On hardware that takes a new process."""
+        self._machine.locked(self._machine.monitor.clear_errors)

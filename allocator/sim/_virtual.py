@@ -1,0 +1,165 @@
+"""Virtual memory management: addresses and physical memory, obtained apart and then mapped."""
+
+from itertools import count
+from mmap import PAGESIZE
+from os import ftruncate, memfd_create
+
+from allocator.sim import _libcuda
+from allocator.sim._addresses import round_up
+from allocator.sim._captures import CaptureRules
+from allocator.sim._contexts import Contexts
+from allocator.sim._devices import Device
+from allocator.sim._errors import CudaError, Status, require
+from allocator.sim._memory import Memory
+from allocator.sim._monitor import Monitor
+from allocator.sim._regions import (
+    GRANULARITY,
+    READ,
+    READ_WRITE,
+    Kind,
+    Mapping,
+    MemoryMap,
+    Physical,
+    Reservation,
+)
+from allocator.sim._work import Scheduler
+
+
+class VirtualMemory:
+    def __init__(
+        self,
+        monitor: Monitor,
+        contexts: Contexts,
+        scheduler: Scheduler,
+        rules: CaptureRules,
+        memory_map: MemoryMap,
+        memory: Memory,
+    ) -> None:
+        self._monitor = monitor
+        self._contexts = contexts
+        self._scheduler = scheduler
+        self._rules = rules
+        self._map = memory_map
+        self._memory = memory
+        self._handles = count(0x70_0000_0000, 16)
+        self._physical: dict[int, Physical] = {}
+        self._file = -1
+        self._file_size = 0
+
+    def granularity(self, device: int) -> int:
+        self._capable(device)
+        return GRANULARITY
+
+    def reserve(self, size: int, alignment: int, hint: int, flags: int) -> int:
+        require(any(d.supports_vmm for d in self._contexts.devices), Status.NOT_SUPPORTED)
+        require(size and size % PAGESIZE == hint % PAGESIZE == flags == 0)
+        require(alignment & (alignment - 1) == 0)
+        self._rules.doubtful_call()
+        slack = max(0, alignment - GRANULARITY)
+        slot = self._map.reservations.take(round_up(size, GRANULARITY) + slack)
+        reservation = Reservation(slot, round_up(slot, alignment or 1), size)
+        self._map.reservations.assign(slot, reservation)
+        return reservation.address
+
+    def free_addresses(self, address: int, size: int) -> None:
+        self._rules.doubtful_call()
+        reservation = self._reservation_around(address, size)
+        require(size == reservation.size and not reservation.mappings)
+        self._map.reservations.give_back(reservation.slot)
+
+    def create(self, size: int, device: int) -> int:
+        owner = self._capable(device)
+        require(size and size % GRANULARITY == 0)
+        self._rules.doubtful_call()
+        require(owner.used_bytes + size <= owner.capacity, Status.OUT_OF_MEMORY)
+        offset = self._extend_file(size)
+        owner.charge(size)
+        handle = next(self._handles)
+        self._physical[handle] = Physical(self._file, offset, size, owner)
+        return handle
+
+    def release(self, handle: int) -> None:
+        physical = self._resolve(handle)
+        self._rules.doubtful_call()
+        del self._physical[handle]
+        self._drop_reference(physical)
+
+    def map(self, address: int, size: int, offset: int, handle: int, flags: int) -> None:
+        physical = self._resolve(handle)
+        require(0 < size <= physical.size)
+        require(address % GRANULARITY == size % GRANULARITY == offset == flags == 0)
+        self._rules.doubtful_call()
+        reservation = self._reservation_around(address, size)
+        below = reservation.mapping_at(address + size - 1)
+        require(below is None or below.address + below.size <= address)
+        try:
+            _libcuda.map_pages(address, size, True, physical.file, physical.offset)
+        except OSError:
+            raise CudaError(Status.OUT_OF_MEMORY) from None
+        mapping = Mapping(address, size, Kind.DEVICE, physical.device, physical=physical)
+        reservation.mappings.insert(reservation.index_after(address), mapping)
+        physical.references += 1
+        if physical.fresh and self._monitor.strict:
+            mapping.spoil()
+        physical.fresh = False
+
+    def unmap(self, address: int, size: int) -> None:
+        self._rules.doubtful_call()
+        if not self._monitor.strict:
+            for mapping in self._whole_mappings(address, size):
+                self._scheduler.wait_for_region(mapping)
+        mappings = self._whole_mappings(address, size)
+        reservation = self._reservation_around(address, size)
+        first = reservation.index_after(address) - 1
+        del reservation.mappings[first : first + len(mappings)]
+        _libcuda.map_pages(address, size, False)
+        for mapping in mappings:
+            self._drop_reference(mapping.physical)
+        if self._monitor.strict and len(mappings) > 1:
+            self._monitor.forbid(f"one unmap of {len(mappings)} mappings at {address:#x}")
+        self._memory.check_removal("unmap", mappings[0])
+
+    def set_access(self, address: int, size: int, grants: list[tuple[int, int]]) -> None:
+        """`grants` pairs devices with access flags."""
+        require(grants and all(access in (0, READ, READ_WRITE) for _, access in grants))
+        access = {self._capable(device): access for device, access in grants}
+        self._rules.doubtful_call()
+        for mapping in self._whole_mappings(address, size):
+            mapping.access.update(access)
+
+    def _capable(self, index: int) -> Device:
+        device = self._contexts.device(index)
+        require(device.supports_vmm, Status.NOT_SUPPORTED)
+        return device
+
+    def _resolve(self, handle: int) -> Physical:
+        return self._monitor.look_up(self._physical, handle, "memory handle")
+
+    def _reservation_around(self, address: int, size: int) -> Reservation:
+        found = self._map.reservations.owner(address)
+        if found is None or not found.address <= address <= found.address + found.size - size:
+            raise CudaError(Status.INVALID_VALUE)
+        return found
+
+    def _whole_mappings(self, address: int, size: int) -> list[Mapping]:
+        """The mappings that tile a range exactly."""
+        found = [each for each in self._map.cover(address, size) if isinstance(each, Mapping)]
+        require(found and found[0].address == address and sum(m.size for m in found) == size)
+        return found
+
+    def _extend_file(self, size: int) -> int:
+        """Offsets are never reused: the file is sparse, and 63 bits last."""
+        try:
+            if self._file < 0:
+                self._file = memfd_create("simulated-device")
+            ftruncate(self._file, self._file_size + size)
+        except (OSError, OverflowError):
+            raise CudaError(Status.OUT_OF_MEMORY) from None
+        self._file_size += size
+        return self._file_size - size
+
+    def _drop_reference(self, physical: Physical) -> None:
+        physical.references -= 1
+        if physical.references == 0:
+            physical.device.refund(physical.size)
+            _libcuda.punch_hole(physical.file, physical.offset, physical.size)

@@ -1,0 +1,223 @@
+"""Queued work, which runs only when something waits for it.
+
+Operations form a graph of dependencies. A wait runs what it depends on and nothing else, and
+where the order is open, the newest work goes first. So a race gives wrong bytes on every run.
+"""
+
+from _thread import start_new_thread
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import count
+from operator import attrgetter
+from sys import is_finalizing
+from time import monotonic
+
+from allocator.sim import _libcuda
+from allocator.sim._contexts import Contexts
+from allocator.sim._devices import Device
+from allocator.sim._errors import SimulatorError
+from allocator.sim._monitor import Monitor
+from allocator.sim._regions import READ_WRITE, Mapping, MemoryMap, Region, Span
+
+_POLLS_THAT_MAKE_A_WAIT = 3
+# Hardware's queues are finite too. Without a limit, a program that never waits would only grow.
+_MAX_BACKLOG = 20_000
+_serial = attrgetter("serial")
+
+
+class HostCall:
+    """A host function. Its arguments can have destructors, which must not run under the lock."""
+
+    def __init__(self, function: Callable[..., object], *args: object) -> None:
+        self.call = (function, args)
+
+    def __del__(self, drop_later: Callable[[object], None] = _libcuda.drop_later) -> None:
+        drop_later(self.call)
+        del self.call
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """What an operation or a node of a graph does."""
+
+    name: str
+    action: Callable[[], None] | HostCall | None = None
+    spans: tuple[Span, ...] = ()
+    regions: tuple[Region, ...] = ()  # what lay under the spans when the work was issued
+    is_kernel: bool = False
+
+
+MARKER = Work("marker")
+
+
+@dataclass(eq=False, slots=True)
+class Lane:
+    """The order of one stream's work, which outlives the stream."""
+
+    device: Device
+    last: "Operation | None" = None  # None once everything has finished
+    holds: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Operation:
+    serial: int
+    lane: Lane
+    work: Work
+    after: list["Operation"]
+    regions: list[Region] = field(default_factory=list)
+    on_finish: Callable[[], None] | None = None  # runs even if a fault cancels the work
+    running: bool = False
+    polls: int = 0
+    finished_at: float | None = None
+
+
+class Scheduler:
+    def __init__(self, monitor: Monitor, contexts: Contexts, memory: MemoryMap) -> None:
+        self.timeout = 10.0
+        self._monitor = monitor
+        self._contexts = contexts
+        self._memory = memory
+        self._serials = count()
+        self._unfinished: dict[Operation, None] = {}  # an ordered set
+        self._backlog_limit = _MAX_BACKLOG
+
+    def describe(
+        self,
+        name: str,
+        action: Callable[[], None] | None,
+        spans: Iterable[Span],
+        is_kernel: bool = False,
+    ) -> Work:
+        spans = tuple(spans)
+        return Work(name, action, spans, tuple(self._regions_under(spans)), is_kernel)
+
+    def add(self, lane: Lane, work: Work, after: Iterable[Operation | None]) -> Operation:
+        waits_for = [other for other in after if other and other.finished_at is None]
+        waits_for.sort(key=_serial)
+        operation = Operation(next(self._serials), lane, work, waits_for)
+        if work.spans:
+            operation.regions = self._regions_under(work.spans)
+            for region in operation.regions:
+                region.pending += 1
+        self._unfinished[operation] = None
+        return operation
+
+    def limit_backlog(self) -> None:
+        if len(self._unfinished) > self._backlog_limit:
+            self._advance(list(self._unfinished)[: len(self._unfinished) // 2])
+            self._backlog_limit = max(_MAX_BACKLOG, 2 * len(self._unfinished))  # some may be held
+
+    def poll(self, operation: Operation | None) -> bool:
+        """Whether it has finished. Asking again and again counts as waiting, but never blocks."""
+        if operation is None or operation.finished_at is not None:
+            return True
+        operation.polls += 1
+        if operation.polls < _POLLS_THAT_MAKE_A_WAIT:
+            return False
+        finished = self._advance([operation])
+        self._monitor.check_health()
+        return finished
+
+    def wait(self, operation: Operation | None) -> None:
+        if operation is not None:
+            self._block([operation])
+        self._monitor.check_health()
+
+    def wait_for_device(self, device: Device) -> None:
+        if self._unfinished:
+            self._block([op for op in self._unfinished if op.lane.device is device])
+        self._monitor.check_health()
+
+    def wait_for_region(self, region: Region) -> None:
+        if region.pending:
+            self._block([op for op in self._unfinished if region in op.regions])
+        self._monitor.check_health()
+
+    def drain(self) -> None:
+        self._block(list(self._unfinished))
+
+    def _regions_under(self, spans: tuple[Span, ...]) -> list[Region]:
+        return [region for span in spans for region in self._memory.cover(span.address, span.size)]
+
+    def _block(self, goals: list[Operation]) -> None:
+        deadline = None
+        while not self._advance(goals):
+            deadline = deadline or monotonic() + self.timeout
+            if is_finalizing():
+                return  # whoever would have let the work finish is gone
+            if monotonic() > deadline:
+                raise SimulatorError(
+                    f"waited {self.timeout:g} s for a stream that is held or in a host function"
+                )
+            _libcuda.nap()
+
+    def _advance(self, goals: list[Operation]) -> bool:
+        """Run as much of what `goals` need as can run now, and say whether that was all."""
+        stack = list(goals)
+        expanded: set[Operation] = set()
+        while stack:
+            operation = stack[-1]
+            if operation.finished_at is not None:
+                stack.pop()
+            elif operation not in expanded:
+                expanded.add(operation)
+                stack.extend(other for other in operation.after if other not in expanded)
+            else:
+                stack.pop()
+                stuck = operation.lane.holds or operation.running
+                if not stuck and all(other.finished_at is not None for other in operation.after):
+                    self._run(operation)
+        return all(goal.finished_at is not None for goal in goals)
+
+    def _run(self, operation: Operation) -> None:
+        action = operation.work.action
+        if not self._monitor.sticky and self._may_touch_memory(operation):
+            if not isinstance(action, HostCall):
+                if action is not None:
+                    action()
+            elif not is_finalizing():
+                # On a thread of its own, as on hardware: it may block, and must not block a poll.
+                start_new_thread(self._call_host, (operation, action))
+                operation.running = True
+                return
+        self._finish(operation)
+
+    def _may_touch_memory(self, operation: Operation) -> bool:
+        work = operation.work
+        for span in work.spans:
+            objection = self._memory.objection(span, operation.lane.device, work.is_kernel)
+            if objection:
+                where = f"{span.size} bytes at {span.address:#x}"
+                self._monitor.fault(f"{work.name} touched {where}, but {objection}")
+                return False
+            if span.access == READ_WRITE and not work.is_kernel:
+                for region in self._memory.cover(span.address, span.size):
+                    region.written = True
+        for region in work.regions:
+            # Mapping other memory at the same address is legal; inheriting an address is luck.
+            if region.freed and not isinstance(region, Mapping):
+                self._monitor.fault(f"{work.name} touched {region}, freed since it was issued")
+                return False
+        return True
+
+    def _call_host(self, operation: Operation, host: HostCall) -> None:
+        function, args = host.call
+        _libcuda.locked(self._contexts.run_callback, "a host function")
+        try:
+            function(*args)
+        finally:
+            _libcuda.locked(self._contexts.run_callback, None)
+            _libcuda.locked(self._finish, operation)
+
+    def _finish(self, operation: Operation) -> None:
+        del self._unfinished[operation]
+        operation.finished_at = monotonic()
+        if operation.lane.last is operation:
+            operation.lane.last = None
+        for region in operation.regions:
+            region.pending -= 1
+        on_finish, operation.on_finish = operation.on_finish, None
+        operation.work, operation.after, operation.regions = MARKER, [], []
+        if on_finish is not None:
+            on_finish()
