@@ -27,6 +27,9 @@ def is_pickle(head: bytes) -> bool:
 
 def load_json(data: bytes) -> Any:
     """Decode JSON in any Unicode encoding. Equal stack frames come back as one object."""
+    # Say so before parsing what may be gigabytes. The NULs are those of UTF-16 and UTF-32.
+    if data[-1024:].rstrip(b" \t\r\n\0")[-1:] not in b"}]":
+        raise DataError("truncated, or followed by other text: the JSON ends in no closing bracket")
     if data.count(b",") > MAX_VALUES or data.count(b"{") + data.count(b"[") > MAX_CONTAINERS:
         raise DataError(_TOO_MANY)
     frames: dict[tuple[str, int, str], dict[str, Any]] = {}
@@ -62,10 +65,7 @@ def _describe_json_error(error: json.JSONDecodeError) -> str:
     where = f"line {error.lineno}, column {error.colno}"
     if error.msg == "Extra data":
         return f"more text follows the JSON at {where}; a file holds one snapshot"
-    # The decoder stops at the start of a string, number or keyword that was cut short.
-    rest = error.doc[error.pos : error.pos + 16].strip()
-    cut_in_token = error.pos + 16 > len(error.doc) and not any(c in rest for c in ",:]}")
-    if cut_in_token or error.msg.startswith("Unterminated string"):
+    if error.pos == len(error.doc) or error.msg.startswith("Unterminated string"):
         return f"truncated: the JSON stops at {where}"
     return f"not valid JSON at {where}: {error.msg.removesuffix(' at')}"
 
@@ -77,12 +77,12 @@ def load_pickle(data: bytes) -> Any:
     bytes make that unpickler clear a 64 GiB memo, and a deep tuple used as a key overflows the C
     stack. So this runs the few opcodes of plain data itself. The result may hold cycles.
     """
+    if not data.endswith(pickle.STOP):
+        raise DataError("the pickle is truncated")
     try:
         return _run_pickle(data)
     except (IndexError, struct.error, TypeError, AttributeError, UnicodeDecodeError):
-        # The last instruction of a whole pickle is STOP.
-        cause = "damaged" if data.endswith(pickle.STOP) else "truncated"
-        raise DataError(f"the pickle is {cause}") from None
+        raise DataError("the pickle is damaged or truncated") from None
 
 
 _U32 = struct.Struct("<I").unpack_from
@@ -104,6 +104,7 @@ def _run_pickle(data: bytes) -> Any:
     stack: list[Any] = []
     suspended: list[list[Any]] = []  # The stacks below each open MARK.
     memo: list[Any] = []
+    long_texts: dict[str, str] = {}  # Equal texts become one, and so compare at once.
     containers = 0
     at = 2
     # Literal opcodes, commonest first: this loop runs some twenty times for each event.
@@ -151,7 +152,8 @@ def _run_pickle(data: bytes) -> Any:
             stack.append(data[start:at].decode("utf-8", "surrogatepass"))
         elif opcode == 0x58:  # BINUNICODE
             start, at = at + 4, at + 4 + _U32(data, at)[0]
-            stack.append(data[start:at].decode("utf-8", "surrogatepass"))
+            text = data[start:at].decode("utf-8", "surrogatepass")
+            stack.append(long_texts.setdefault(text, text))
         elif opcode == 0x71 or opcode == 0x72:  # BINPUT, LONG_BINPUT
             start, at = at, at + (1 if opcode == 0x71 else 4)
             if int.from_bytes(data[start:at], "little") != len(memo):

@@ -17,6 +17,7 @@ _ACTIONS_ON_MEMORY = frozenset(
     | {"segment_alloc", "segment_free", "segment_map", "segment_unmap"}
 )
 _STATES = ("active_allocated", "active_pending_free", "inactive")
+_COST_OF_A_RECORD = 8  # In values: even an empty dict takes memory.
 
 
 def check_snapshot(data: Any, file_size: int) -> Record:
@@ -31,7 +32,7 @@ def check_snapshot(data: Any, file_size: int) -> Record:
             f"format version {version} is newer than this release reads ({FORMAT_VERSION}); "
             "upgrade cupy-caching-allocator"
         )
-    if "segments" not in data:
+    if data.get("segments") is None:
         raise DataError("not a memory snapshot: it has no 'segments'")
     try:
         return _Checker(file_size).snapshot(data)
@@ -56,6 +57,8 @@ def _unsigned(value: Any) -> int:
     # Tools that hold every number as a double write 1024 as 1024.0.
     if type(value) is float and value.is_integer() and 0 <= value <= 2**53:
         return int(value)
+    if type(value) is str:
+        raise _Mismatch(f"must be a number, not the text {value[:24]!r}")
     raise _Mismatch("must be a whole number from 0 to 2**64 - 1")
 
 
@@ -63,9 +66,9 @@ def _integer(value: Any) -> int:
     return value if type(value) is int and -(2**63) <= value < 0 else _unsigned(value)
 
 
-def _time(value: Any) -> float:
-    if isinstance(value, int | float) and abs(value) < 2**64:
-        return value
+def _time(value: Any) -> int:
+    if type(value) in (int, float) and abs(value) < 2**64:
+        return int(value)
     raise _Mismatch("must be a number of microseconds")
 
 
@@ -198,7 +201,7 @@ class _Checker:
         block = self._record(value, self._block_fields)
         _require(block, "size", "state")
         in_use = block["state"] != "inactive"
-        # Before version 2.1, PyTorch kept a block's stack and request in its `history`.
+        # Old releases of PyTorch kept a block's stack and request in its `history`.
         origin = block["history"][0] if in_use and block.get("history") else {}
         block.setdefault("frames", origin.get("frames", []))
         block.setdefault("requested_size", origin.get("real_size", block["size"] if in_use else 0))
@@ -245,11 +248,14 @@ class _Checker:
         """Check a dict into a new one, so that one dict in two roles is checked for each."""
         if type(value) is not dict:
             raise _Mismatch("must be a dict")
-        self._spend(len(value))
+        self._spend(_COST_OF_A_RECORD + len(value))
         record = {}
         try:
             for key, item in value.items():
-                record[key] = fields.get(key, self._unknown)(item)
+                if key not in fields:
+                    record[key] = self._unknown(item)
+                elif item is not None:  # Many JSON writers put null for a missing value.
+                    record[key] = fields[key](item)
         except _Mismatch as mismatch:
             raise mismatch.within(f".{key}") from None
         return record
@@ -267,4 +273,4 @@ class _Checker:
     def _spend(self, values: int) -> None:
         self._budget -= values
         if self._budget < 0:
-            raise DataError("too large: it repeats its own lists far beyond the file's size")
+            raise DataError("too large once its shared lists and dicts are written out")
