@@ -1,0 +1,179 @@
+"""One device's past, rebuilt from its events and the segments they led to.
+
+Time is counted in steps: step 0 is the state before the first recorded event, step `n` the state
+after the n-th, and the last step is the snapshot itself. Recording may have begun late, or lost
+its oldest events, so whatever the events do not explain is taken to have been there at step 0.
+"""
+
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from operator import itemgetter
+from typing import Any
+
+from allocator._inspect.report.series import Series
+from allocator._inspect.report.stacks import Frames
+
+Record = dict[str, Any]
+PoolId = tuple[int, int]
+
+DEFAULT_POOL: PoolId = (0, 0)
+
+_ROUNDING = 512
+_SEGMENT_SIGNS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
+
+
+@dataclass(slots=True)
+class Allocation:
+    """A block that is in use from step `start` up to, but not at, step `end`."""
+
+    pool: PoolId
+    size: int
+    frames: Frames
+    start: int
+    end: int
+
+
+def pool_of(segment: Record) -> PoolId:
+    first, second = segment["segment_pool_id"]
+    return first, second
+
+
+class History:
+    """Every allocation's life, and the curves of allocated and reserved bytes that follow."""
+
+    def __init__(self, segments: list[Record], events: list[Record]) -> None:
+        self._segments = segments
+        self._events = events
+        self._owners = _Owners(segments, events)
+        self.last_step = len(events) + 1
+        self.times = _elapsed_times(events)
+        self.allocations = self._pair_events()
+        self.total = Series()
+        self.pools: defaultdict[PoolId, Series] = defaultdict(Series)
+        for step, pool, allocated, reserved in sorted(self._changes(), key=itemgetter(0)):
+            self.total.change(step, allocated, reserved)
+            self.pools[pool].change(step, allocated, reserved)
+
+    def live_at(self, step: int) -> list[Allocation]:
+        return [each for each in self.allocations if each.start <= step < each.end]
+
+    def failures(self) -> list[tuple[int, Record]]:
+        """Each request that ran out of memory, with its step."""
+        return [(step, e) for step, e in enumerate(self._events, 1) if e["action"] == "oom"]
+
+    def captures(self) -> list[tuple[int, int]]:
+        """The first and last step of each graph capture."""
+        spans = []
+        begun: dict[int, int] = {}
+        for step, event in enumerate(self._events, 1):
+            if event["action"] == "annotate":
+                if event.get("name") == "capture_begin":
+                    begun[event["stream"]] = step
+                elif event.get("name") == "capture_end":
+                    spans.append((begun.pop(event["stream"], 0), step))
+        return sorted(spans + [(step, self.last_step) for step in begun.values()])
+
+    def _pair_events(self) -> list[Allocation]:
+        allocations = []
+        live: dict[int, Allocation] = {}
+        # PyTorch can be told to leave out either of a block's two frees.
+        has_requests = any(event["action"] == "free_requested" for event in self._events)
+        free = "free_requested" if has_requests else "free_completed"
+        for step, event in enumerate(self._events, 1):
+            action = event["action"]
+            if action != "alloc" and action != free:
+                continue
+            known = live.pop(event["addr"], None)
+            if known is not None:
+                known.end = step
+            if action == "alloc":
+                born = self._allocation(event, step, event.get("frames", ()), step, self.last_step)
+                live[event["addr"]] = born
+                allocations.append(born)
+            elif known is None and has_requests:
+                allocations.append(self._allocation(event, step, (), 0, step))
+
+        for pool, address, block in self._blocks_in_use():
+            survivor = live.pop(address, None)
+            if survivor is None:
+                survivor = Allocation(pool, 0, (), 0, 0)
+                allocations.append(survivor)
+            # The block knows better: PyTorch may hand out more than the rounded request.
+            survivor.pool, survivor.size = pool, block["size"]
+            survivor.frames = block.get("frames") or survivor.frames
+            survivor.end = self.last_step + 1
+        return allocations
+
+    def _allocation(
+        self, event: Record, step: int, frames: Frames, start: int, end: int
+    ) -> Allocation:
+        size = -(-event["size"] // _ROUNDING) * _ROUNDING
+        return Allocation(self._owners.pool(event, step), size, frames, start, end)
+
+    def _blocks_in_use(self) -> Iterator[tuple[PoolId, int, Record]]:
+        for segment in self._segments:
+            pool, address = pool_of(segment), segment["address"]
+            for block in segment["blocks"]:
+                if block["state"] == "active_allocated":
+                    yield pool, address, block
+                address += block["size"]
+
+    def _changes(self) -> Iterator[tuple[int, PoolId, int, int]]:
+        """Yield (step, pool, change in allocated bytes, change in reserved bytes)."""
+        for each in self.allocations:
+            yield each.start, each.pool, each.size, 0
+            if each.end <= self.last_step:
+                yield each.end, each.pool, -each.size, 0
+
+        net: Counter[PoolId] = Counter()
+        lowest: Counter[PoolId] = Counter()
+        for step, event in enumerate(self._events, 1):
+            if sign := _SEGMENT_SIGNS.get(event["action"]):
+                pool = self._owners.pool(event, step)
+                net[pool] += sign * event["size"]
+                lowest[pool] = min(lowest[pool], net[pool])
+                yield step, pool, 0, sign * event["size"]
+
+        final: Counter[PoolId] = Counter()
+        for segment in self._segments:
+            final[pool_of(segment)] += segment["total_size"]
+        for pool in final.keys() | net.keys():
+            # The two disagree only if recording stopped before the snapshot was taken.
+            initial = max(final[pool] - net[pool], -lowest[pool])
+            yield 0, pool, 0, initial
+            yield self.last_step, pool, 0, final[pool] - initial - net[pool]
+
+
+class _Owners:
+    """Finds an event's pool. Older PyTorch names none, which leaves only the address."""
+
+    def __init__(self, segments: list[Record], events: list[Record]) -> None:
+        self._segments = sorted(segments, key=itemgetter("address"))
+        self._addresses = [segment["address"] for segment in self._segments]
+        self._created = {
+            event["addr"]: step
+            for step, event in enumerate(events, 1)
+            if event["action"] == "segment_alloc"
+        }
+
+    def pool(self, event: Record, step: int) -> PoolId:
+        if "pool_id" in event:
+            first, second = event["pool_id"]
+            return first, second
+        if index := bisect_right(self._addresses, event["addr"]):
+            segment = self._segments[index - 1]
+            inside = event["addr"] < segment["address"] + segment["total_size"]
+            if inside and step >= self._created.get(segment["address"], 0):
+                return pool_of(segment)
+        return DEFAULT_POOL
+
+
+def _elapsed_times(events: list[Record]) -> list[float]:
+    """Microseconds since the first event, by step. They never go back, though clocks do."""
+    start = next((event["time_us"] for event in events if "time_us" in event), 0)
+    elapsed = (event.get("time_us", start) - start for event in events)
+    times = list(accumulate(elapsed, max, initial=0))
+    return [*times, times[-1]]

@@ -1,0 +1,35 @@
+"""Putting the figures, the style and the scripts into one file."""
+
+import base64
+import hashlib
+import html
+import json
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+from allocator._files import StrPath, atomic_write
+from allocator._inspect.report.figures import describe_snapshot
+from allocator._text import printable
+
+_SCRIPTS = ("elements.js", "holders.js", "chart.js", "segment_map.js", "page.js")
+
+
+def write_report(snapshot: dict[str, Any], path: StrPath, title: str) -> None:
+    """Write the report of a snapshot. On failure, `path` is left as it was."""
+    script = "\n".join(map(_asset, _SCRIPTS))
+    figures = json.dumps(describe_snapshot(snapshot), separators=(",", ":"))
+    page = Template(_asset("page.html")).substitute(
+        title=html.escape(printable(title)),
+        style=_asset("page.css"),
+        # With no "<" in it, no name can end the element that holds the figures.
+        figures=figures.replace("<", r"\u003c"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    with atomic_write(path) as file:
+        file.write(page.encode())
+
+
+def _asset(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")
