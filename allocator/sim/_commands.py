@@ -15,6 +15,10 @@ _HOST = (Kind.PAGEABLE, Kind.PINNED)
 _CPU = -1
 
 
+def _address_of(buffer: bytearray) -> int:
+    return addressof(c_char.from_buffer(buffer))
+
+
 class Commands:
     def __init__(
         self, contexts: Contexts, scheduler: Scheduler, streams: Streams, memory_map: MemoryMap
@@ -70,10 +74,11 @@ class Commands:
         # Pageable memory is read before the call returns, so the caller may reuse it.
         staged = None
         if src_kind is Kind.PAGEABLE and dst_kind not in _HOST and target.capture is None:
-            staged = bytearray((c_char * read.size).from_address(src))
+            staged = bytearray(read.size)
+            _libcuda.copy(_address_of(staged), src, read.size)
 
         def run() -> None:
-            source = src if staged is None else addressof(c_char.from_buffer(staged))
+            source = src if staged is None else _address_of(staged)
             for row in range(height):
                 _libcuda.copy(dst + row * dpitch, source + row * spitch, width)
 

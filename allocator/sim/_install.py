@@ -1,6 +1,6 @@
 """Putting the model in the place of CUDA.
 
-CuPy links the CUDA runtime statically, but its other modules reach CUDA only through two modules,
+CuPy links the CUDA runtime statically, but its other modules reach CUDA only through a few,
 whose C functions they fetch from capsules when they are imported. So those are redirected first.
 """
 
@@ -57,11 +57,13 @@ def take_over(capacity: int, devices: int, strict: bool) -> Machine:
     functions = runtime_functions(machine, runtime, version, driver_version)
     _redirect(runtime, functions)
     _redirect(driver, driver_functions(machine, driver))
+    # Told of NVRTC 12.0, CuPy 13 uses headers of its own instead of looking for a toolkit.
+    _redirect(import_module("cupy_backends.cuda.libs.nvrtc"), {"getVersion": lambda: (12, 0)})
     _libcuda.attach(functions | Driver(machine, driver_version).exports())
     os.register_at_fork(after_in_child=_libcuda.after_fork)
 
     cupy = import_module("cupy")
-    skip_compilation(cupy, version)
+    skip_compilation(cupy)
     _refuse_libraries(cupy)
     return machine
 
@@ -124,7 +126,7 @@ class _AbsentLibrary(ModuleType):
             raise AttributeError(name)
         qualified = f"{self.__name__.rpartition('.')[2]}.{name}"
         value: object
-        if name.isupper() or (name.startswith("CU") and "_" in name):
+        if name.startswith("CU"):
             value = len(vars(self))  # a constant: any number will do, if it is not another's
         elif name[0].isupper():
             value = type(name, (Exception,), {"__init__": _refusal(qualified)})
@@ -139,7 +141,8 @@ def _refuse_libraries(cupy: ModuleType) -> None:
         package, _, name = path.rpartition(".")
         library = sys.modules[path] = _AbsentLibrary(path)
         setattr(sys.modules[package], name, library)
-    # These two are built into CuPy, each with a runtime of its own.
+    # These are built into CuPy, each with a runtime of its own that could launch nothing.
+    cupy.random.BitGenerator.__init__ = _refusal("cuRAND's generators")
     for module in (cupy.cuda.thrust, cupy.cuda.cub):
         if isinstance(module, ModuleType):
             prefix = module.__name__.rpartition(".")[2]

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -67,7 +66,7 @@ def driver_functions(machine: Machine, driver: ModuleType) -> dict[str, Function
     }
 
 
-def skip_compilation(cupy: ModuleType, version: int) -> None:
+def skip_compilation(cupy: ModuleType) -> None:
     """Make every compilation succeed at once, with no compiler, headers or cache on disk."""
     function, ndarray, pointer = cupy.cuda.function, cupy.ndarray, cupy.cuda.MemoryPointer
 
@@ -109,7 +108,6 @@ def skip_compilation(cupy: ModuleType, version: int) -> None:
         return module
 
     cupy.cuda.compiler._compile_module_with_cache = compile_module
-    cupy.cuda.compiler._nvrtc_version = (version // 1000, version % 1000 // 10)
     _settle_header_search(cupy)
     # CUB launches its kernels behind CuPy's back; the plain reductions do the same job.
     accelerators = cupy._core._accelerator
@@ -126,22 +124,12 @@ def _extent(array: Any) -> Span:
 
 
 def _settle_header_search(cupy: ModuleType) -> None:
-    """CuPy looks for the toolkit once and remembers. Have it look now, and find something."""
-    with ExitStack() as stack:
-        # For NVRTC 12.0, CuPy 13 has headers of its own. CuPy 14 asks cuda-pathfinder.
-        stack.enter_context(_replaced(cupy.cuda.nvrtc, "getVersion", lambda: (12, 0)))
-        stack.enter_context(_replaced(cupy.cuda, "get_cuda_path", lambda: None))
-        if int(cupy.__version__.split(".")[0]) >= 14:
-            finder = import_module("cuda.pathfinder")
-            stack.enter_context(_replaced(finder, "find_nvidia_header_directory", lambda name: "."))
-        cupy._core.core.assemble_cupy_compiler_options(())
-
-
-@contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
+    """CuPy 14 asks once where the toolkit's headers are. Have it ask now, and get an answer."""
+    if int(cupy.__version__.split(".")[0]) < 14:
+        return
+    finder: Any = import_module("cuda.pathfinder")
+    search, finder.find_nvidia_header_directory = finder.find_nvidia_header_directory, lambda _: "."
     try:
-        yield
+        cupy._core.core.assemble_cupy_compiler_options(())
     finally:
-        setattr(owner, name, original)
+        finder.find_nvidia_header_directory = search

@@ -54,6 +54,9 @@ def unmap_pages(address: int, size: int, /) -> None: ...
 def discard_pages(address: int, size: int, /) -> bool:
     """Zero whole private pages by returning them to the system, if it allows that."""
 
+def memory_file() -> int:
+    """Open a file that lives in memory. Some builds of Python lack `os.memfd_create`."""
+
 def punch_hole(file: int, offset: int, size: int, /) -> bool:
     """Zero part of a file by returning its pages to the system, if it allows that."""
 

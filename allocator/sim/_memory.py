@@ -1,6 +1,7 @@
 """cudaMalloc and its relatives."""
 
 from operator import index
+from sys import is_finalizing
 
 from allocator.sim._addresses import round_up, zero
 from allocator.sim._captures import CaptureRules
@@ -63,7 +64,7 @@ class Memory:
 
     def check_removal(self, verb: str, region: Region) -> None:
         """In strict mode, object to what a free or an unmap has just done."""
-        if not self._monitor.strict:
+        if not self._monitor.strict or is_finalizing():  # at exit, queued work no longer matters
             return
         if region.pending:
             self._monitor.forbid(f"{verb} of {region} with work on them still queued")

@@ -127,7 +127,7 @@ class Simulator:
         """Set the capacity of every device. What is already allocated stays."""
         capacity = parse_bytes(memory, "memory")
         for device in self.devices:
-            device.capacity = capacity
+            self._machine.locked(setattr, device, "capacity", capacity)
 
     def hold(self, stream: _Stream | int) -> Hold:
         """Keep the work of a CuPy stream or a handle, queued or to come, from finishing."""

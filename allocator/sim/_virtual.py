@@ -2,7 +2,7 @@
 
 from itertools import count
 from mmap import PAGESIZE
-from os import ftruncate, memfd_create
+from os import ftruncate
 
 from allocator.sim import _libcuda
 from allocator.sim._addresses import round_up
@@ -151,7 +151,7 @@ class VirtualMemory:
         """Offsets are never reused: the file is sparse, and 63 bits last."""
         try:
             if self._file < 0:
-                self._file = memfd_create("simulated-device")
+                self._file = _libcuda.memory_file()
             ftruncate(self._file, self._file_size + size)
         except (OSError, OverflowError):
             raise CudaError(Status.OUT_OF_MEMORY) from None

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 static _Atomic(PyObject *) fallbacks; /* name -> the model's version of a function written in C */
@@ -244,6 +245,13 @@ static PyObject *unmap_pages(PyObject *Py_UNUSED(module), PyObject *args)
     Py_RETURN_NONE;
 }
 
+static PyObject *memory_file(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    enum { CLOSE_ON_EXEC = 1 };
+    long file = syscall(SYS_memfd_create, "simulated-device", CLOSE_ON_EXEC);
+    return file < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(file);
+}
+
 static PyObject *punch_hole(PyObject *Py_UNUSED(module), PyObject *args)
 {
     int file;
@@ -307,6 +315,7 @@ static PyMethodDef methods[] = {
     {"map_pages", map_pages, METH_VARARGS, NULL},
     {"unmap_pages", unmap_pages, METH_VARARGS, NULL},
     {"discard_pages", discard_pages, METH_VARARGS, NULL},
+    {"memory_file", memory_file, METH_NOARGS, NULL},
     {"punch_hole", punch_hole, METH_VARARGS, NULL},
     {"fill", fill, METH_VARARGS, NULL},
     {"copy", copy, METH_VARARGS, NULL},

@@ -1,0 +1,86 @@
+"""Short ways to make raw CUDA calls, and to expect their failures."""
+
+import ctypes
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy
+import pytest
+from cupy.cuda import runtime
+
+from allocator.sim import SimulatorError
+from tests.support import run_python
+
+KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
+LEGACY, PER_THREAD = 1, 2
+GLOBAL, THREAD_LOCAL, RELAXED = range(3)
+NOT_READY = 600
+
+
+def ok(result):
+    """The outputs of a cuda-bindings call that must succeed."""
+    status, *outputs = result
+    assert status == 0
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+@contextmanager
+def fails_with(status):
+    with pytest.raises(runtime.CUDARuntimeError) as caught:
+        yield
+    assert caught.value.status == status
+
+
+@contextmanager
+def violates(sim, text):
+    with pytest.raises(SimulatorError, match=text) as caught:
+        yield
+    assert sim.violations == [str(caught.value)]
+    sim.violations.clear()
+
+
+@contextmanager
+def faults(sim, text):
+    with fails_with(700):
+        yield
+    assert len(sim.violations) == 1
+    assert text in sim.violations.pop()
+    sim.clear_errors()
+
+
+def peek(pointer, size=16):
+    """The distinct bytes at an address right now, without waiting for anything."""
+    return set(ctypes.string_at(pointer, size))
+
+
+def read(pointer, size=16, stream=0):
+    """The distinct bytes that a copy on `stream` finds."""
+    host = numpy.empty(size, numpy.uint8)
+    runtime.memcpyAsync(host.ctypes.data, pointer, size, runtime.memcpyDeviceToHost, stream)
+    return set(host.tolist())
+
+
+def copy(destination, source, stream, size=16):
+    runtime.memcpyAsync(destination, source, size, runtime.memcpyDefault, stream)
+
+
+def on_thread(function, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *args).result()
+
+
+def c_driver():
+    """The driver as a C program finds it."""
+    return ctypes.PyDLL("libcuda.so.1")
+
+
+def run_fresh(code, env=None, **options):
+    """Run `code` in a process with a simulator of its own, which must end quietly."""
+    prelude = (
+        f"import allocator.sim; sim = allocator.sim.install(**{options!r})\n"
+        "import cupy; from cupy.cuda import runtime\n"
+    )
+    result = run_python(prelude + textwrap.dedent(code), env=env)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout.split()
