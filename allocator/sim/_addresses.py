@@ -40,7 +40,7 @@ class _Slab(Generic[_T]):
     end: int
     slot_size: int
     unused: int  # slots from here on have never been handed out
-    owners: dict[int, _T] = field(default_factory=dict)
+    owners: dict[int, _T | None] = field(default_factory=dict)
 
 
 class AddressSpace(Generic[_T]):
@@ -74,7 +74,7 @@ class AddressSpace(Generic[_T]):
 
     def give_back(self, slot: int) -> None:
         slab = self._nearest(slot)
-        del slab.owners[slot]
+        slab.owners[slot] = None  # deleting and adding one key slows a big free-threaded dict
         self._free[slab.slot_size].append(slot)
 
     def __contains__(self, address: int) -> bool:
@@ -110,7 +110,7 @@ class AddressSpace(Generic[_T]):
 
     def _unmap_empty_slabs(self) -> bool:
         """The last resort, when the process is out of addresses."""
-        empty = [slab for slab in self._slabs if not slab.owners]
+        empty = [slab for slab in self._slabs if not any(slab.owners.values())]
         for slab in empty:
             self._slabs.remove(slab)
             if self._newest.get(slab.slot_size) is slab:
