@@ -1,0 +1,133 @@
+/* The hot path: taking a block and giving it back. */
+#include "internal.h"
+
+static inline void note_size(Account *account, uint64_t size)
+{
+    uint64_t hash = size * UINT64_C(0x9e3779b97f4a7c15) >> (64 - HEAP_SEEN_BITS);
+    uint64_t *word = &account->seen_sizes[hash / 64], bit = UINT64_C(1) << hash % 64;
+
+    if (UNLIKELY(!(*word & bit))) {
+        *word |= bit;
+        account->novel_at = account->totals.served;
+    }
+}
+
+static inline bool wastes_segment(const Block *block, uint64_t size)
+{
+    const Segment *segment = block->segment;
+    return UNLIKELY(block->size - size > segment->account->max_waste) &&
+           block->size == segment->size && !segment->splittable &&
+           block->arena->kind == ARENA_STREAM;
+}
+
+Block *heap_best_fit(const Arena *arena, SizeClass size_class, uint64_t requested)
+{
+    if (UNLIKELY(arena->successor))
+        return NULL;
+    return freelist_best_fit(&arena->lists[size_class], heap_round(requested));
+}
+
+Block *heap_take(Heap *heap, Arena *arena, SizeClass size_class, uint64_t requested, bool thrifty)
+{
+    uint64_t size = heap_round(requested);
+
+    if (size > HEAP_SMALL_MAX)
+        note_size(arena->account, size);
+    Block *block = heap_best_fit(arena, size_class, requested);
+    if (UNLIKELY(!block) || (thrifty && wastes_segment(block, size)) || !nodes_reserve(heap, 1))
+        return NULL;
+
+    FreeList *list = &arena->lists[size_class];
+    freelist_remove(list, block);
+    if (block->size > size)
+        freelist_insert(list, block_split(heap, block, size));
+
+    if (!block_pinned(heap, block))
+        block->used_since = heap->now;
+    block->state = BLOCK_ALLOCATED;
+    block->requested = requested;
+    block->stack = block->streams = NULL;
+    arena->references++;
+
+    recount(block->segment, size, arena->idle_use, USE_ALLOCATED);
+    for (Account *account = arena->account; account; account = account->parent) {
+        Totals *totals = &account->totals;
+        uint64_t allocated = totals->bytes[USE_ALLOCATED];
+        totals->requested += requested;
+        totals->live_blocks++;
+        totals->served++;
+        /* The window never starts before the peak was last reset, so one test guards both. */
+        if (UNLIKELY(allocated > totals->window_peak)) {
+            totals->window_peak = allocated;
+            if (allocated > totals->peak_allocated)
+                totals->peak_allocated = allocated;
+        }
+    }
+    return block;
+}
+
+/* The moment the program drops a block, however long it then stays parked. */
+static inline void end_use(Heap *heap, Block *block)
+{
+    block->freed_at = heap->now;
+    if (!block_pinned(heap, block))
+        block->used_since = HEAP_NEVER;
+    for (Account *account = block->segment->account; account; account = account->parent) {
+        account->totals.requested -= block->requested;
+        account->totals.live_blocks--;
+    }
+}
+
+Block *heap_free(Heap *heap, Block *block)
+{
+    Arena *origin = block->arena, *arena = origin;
+
+    while (UNLIKELY(arena->successor))
+        arena = arena->successor;
+    if (LIKELY(block->state == BLOCK_ALLOCATED)) {
+        end_use(heap, block);
+        recount(block->segment, block->size, USE_ALLOCATED, arena->idle_use);
+    } else {
+        arena->account->stranded_blocks -= block->state == BLOCK_STRANDED;
+        recount(block->segment, block->size, block_use(block), arena->idle_use);
+    }
+    block = block_enlist(heap, block, arena);
+    if (LIKELY(origin->references > 1))
+        origin->references--;
+    else
+        arena_release(heap, origin);
+    return block;
+}
+
+void heap_park(Heap *heap, Block *block, BlockState state)
+{
+    Use before = block_use(block);
+
+    if (block->state == BLOCK_ALLOCATED)
+        end_use(heap, block);
+    block->segment->account->stranded_blocks +=
+        (state == BLOCK_STRANDED) - (block->state == BLOCK_STRANDED);
+    block->state = state;
+    recount(block->segment, block->size, before, block_use(block));
+}
+
+void heap_redirect(Heap *heap, Block *block, Arena *arena)
+{
+    arena->references++;
+    arena_release(heap, block->arena);
+    block->arena = arena;
+}
+
+bool heap_search_graph_ends(const Heap *heap, Stamp from, Stamp to)
+{
+    size_t low = 0, high = heap->graph_count;
+
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        if (heap->graph_ends[middle] < from)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low < heap->graph_count && heap->graph_ends[low] < to;
+}

@@ -1,0 +1,124 @@
+/* The invariant checker: recounts everything from the blocks, trusting nothing. */
+#include "internal.h"
+
+#define REQUIRE(condition, complaint) \
+    do { \
+        if (!(condition)) \
+            return complaint; \
+    } while (0)
+
+#define REQUIRE_SOUND(check) \
+    do { \
+        const char *complaint = (check); \
+        if (complaint) \
+            return complaint; \
+    } while (0)
+
+typedef struct {
+    Totals totals;
+    uint64_t free_blocks, listed_blocks, stranded_blocks;
+} Recount;
+
+static const char *check_block(const Block *block, Recount *seen)
+{
+    REQUIRE(block->size && block->size % HEAP_UNIT == 0, "a block's size is not in whole units");
+    REQUIRE(block->state <= BLOCK_STRANDED, "a block is in no known state");
+    REQUIRE(block->arena->account == block->segment->account, "a block is in a foreign account");
+    seen->totals.bytes[block_use(block)] += block->size;
+    seen->stranded_blocks += block->state == BLOCK_STRANDED;
+    if (block->state == BLOCK_FREE) {
+        REQUIRE(!block->arena->successor, "a free block is in a retired arena");
+        REQUIRE(!block_free_in(block->next, block->arena), "free neighbours are not merged");
+        REQUIRE(*block->link == block, "a free block is not in a free list");
+        seen->free_blocks++;
+    } else if (block->state == BLOCK_ALLOCATED) {
+        REQUIRE(heap_round(block->requested) == block->size, "a block is not split exactly");
+        seen->totals.requested += block->requested;
+        seen->totals.live_blocks++;
+    }
+    return NULL;
+}
+
+static const char *check_segment(const Segment *segment, Recount *seen)
+{
+    uint64_t offset = 0, cached = 0;
+    const Block *previous = NULL;
+
+    for (const Block *block = segment->first; block; previous = block, block = block->next) {
+        REQUIRE(block->segment == segment && block->serial == segment->serial,
+                "a block is in the wrong segment");
+        REQUIRE(block->prev == previous, "a block's neighbours disagree");
+        REQUIRE(block->offset == offset, "blocks overlap or leave a gap");
+        REQUIRE_SOUND(check_block(block, seen));
+        offset += block->size;
+        cached += block_use(block) == USE_CACHED ? block->size : 0;
+    }
+    REQUIRE(offset == segment->size, "blocks do not fill their segment");
+    REQUIRE(cached == segment->cached, "a segment's cached bytes are miscounted");
+    return NULL;
+}
+
+typedef struct {
+    const FreeList *list;
+    unsigned bin;
+    const Block *previous;
+    Recount *seen;
+} TreeWalk;
+
+static const char *check_tree(Block *const *link, uint64_t max_priority, TreeWalk *walk)
+{
+    const Block *block = *link;
+
+    if (!block)
+        return NULL;
+    REQUIRE(block->state == BLOCK_FREE, "a listed block is not free");
+    REQUIRE(block->link == link, "a listed block does not know its place");
+    REQUIRE(list_of(block) == walk->list && bin_of(block->size) == walk->bin,
+            "a block is in the wrong bin");
+    REQUIRE(treap_priority(block) <= max_priority, "a bin is out of balance");
+    REQUIRE_SOUND(check_tree(&block->left, treap_priority(block), walk));
+    REQUIRE(!walk->previous || block_precedes(walk->previous, block), "a bin is out of order");
+    walk->previous = block;
+    walk->seen->listed_blocks++;
+    return check_tree(&block->right, treap_priority(block), walk);
+}
+
+static const char *check_list(const FreeList *list, Recount *seen)
+{
+    for (unsigned bin = 0; bin < BIN_COUNT; bin++) {
+        uint64_t word = list->occupied[bin / 64];
+        TreeWalk walk = {list, bin, NULL, seen};
+        REQUIRE((word >> bin % 64 & 1) == (list->bins[bin] != NULL) &&
+                    (list->occupied_words >> bin / 64 & 1) == (word != 0),
+                "the bitmap disagrees with the bins");
+        REQUIRE_SOUND(check_tree(&list->bins[bin], UINT64_MAX, &walk));
+    }
+    return NULL;
+}
+
+const char *heap_check(const Account *account)
+{
+    const Totals *totals = &account->totals;
+    Recount seen = {0};
+
+    for (const Segment *segment = account->segments; segment; segment = segment->next) {
+        REQUIRE(segment->account == account, "a segment is in the wrong account");
+        REQUIRE_SOUND(check_segment(segment, &seen));
+    }
+    for (const Arena *arena = account->arenas; arena; arena = arena->next)
+        for (SizeClass size_class = 0; size_class < CLASS_COUNT; size_class++)
+            REQUIRE_SOUND(check_list(&arena->lists[size_class], &seen));
+
+    REQUIRE(seen.listed_blocks == seen.free_blocks, "the free lists miss or invent a block");
+    for (Use use = 0; use < USE_COUNT; use++)
+        REQUIRE(seen.totals.bytes[use] == totals->bytes[use], "bytes are miscounted");
+    REQUIRE(seen.totals.requested == totals->requested, "requested bytes are miscounted");
+    REQUIRE(seen.totals.live_blocks == totals->live_blocks &&
+                seen.stranded_blocks == account->stranded_blocks,
+            "blocks are miscounted");
+    REQUIRE(totals->bytes[USE_ALLOCATED] <= totals->window_peak &&
+                totals->window_peak <= totals->peak_allocated &&
+                heap_reserved(totals) <= totals->peak_reserved,
+            "a peak is below the present figure");
+    return NULL;
+}

@@ -1,0 +1,117 @@
+/* The moves that every heap operation is made of. Each keeps the tiling of a segment whole. */
+#ifndef ALLOCATOR_HEAP_INTERNAL_H
+#define ALLOCATOR_HEAP_INTERNAL_H
+
+#include "freelist.h"
+
+bool heap_add_slab(Heap *);
+bool heap_search_graph_ends(const Heap *, Stamp from, Stamp to);
+
+/* Makes sure that the next few calls of `node_new` cannot fail. */
+static inline bool nodes_reserve(Heap *heap, size_t count)
+{
+    return LIKELY(heap->spare_count >= count) || heap_add_slab(heap);
+}
+
+static inline Block *node_new(Heap *heap)
+{
+    Block *node = heap->spare_blocks;
+    heap->spare_blocks = node->next;
+    heap->spare_count--;
+    return node;
+}
+
+static inline void node_delete(Heap *heap, Block *node)
+{
+    node->next = heap->spare_blocks;
+    heap->spare_blocks = node;
+    heap->spare_count++;
+}
+
+static inline FreeList *list_of(const Block *block)
+{
+    return &block->arena->lists[block->segment->size_class];
+}
+
+/* Whether a live graph's capture ended while this memory was in use. Such a graph may read it
+ * still, and a program that gets away with that on CuPy's pool must get away with it here. */
+static inline bool block_pinned(const Heap *heap, const Block *block)
+{
+    return UNLIKELY(heap->graph_count) &&
+           heap_search_graph_ends(heap, block->used_since, block->freed_at);
+}
+
+static inline Use block_use(const Block *block)
+{
+    if (block->state == BLOCK_FREE)
+        return block->arena->idle_use;
+    if (block->state == BLOCK_ALLOCATED)
+        return USE_ALLOCATED;
+    return block->state == BLOCK_HELD ? USE_GRAPH : USE_PENDING;
+}
+
+static inline void recount(Segment *segment, uint64_t size, Use from, Use to)
+{
+    segment->cached += (to == USE_CACHED ? size : 0) - (from == USE_CACHED ? size : 0);
+    for (Account *account = segment->account; account; account = account->parent) {
+        Totals *totals = &account->totals;
+        totals->bytes[from] -= size;
+        totals->bytes[to] += size;
+        if (from == USE_UNMAPPED && heap_reserved(totals) > totals->peak_reserved)
+            totals->peak_reserved = heap_reserved(totals);
+    }
+}
+
+/* Cuts an unlisted free block at `size` and returns the rest, also unlisted. Needs one node. */
+static inline Block *block_split(Heap *heap, Block *block, uint64_t size)
+{
+    Block *rest = node_new(heap);
+    *rest = *block;
+    rest->size -= size;
+    rest->offset += size;
+    rest->prev = block;
+    if (rest->next)
+        rest->next->prev = rest;
+    block->next = rest;
+    block->size = size;
+    return rest;
+}
+
+static inline void block_absorb_next(Heap *heap, Block *block)
+{
+    Block *next = block->next;
+    block->size += next->size;
+    block->freed_at = next->freed_at > block->freed_at ? next->freed_at : block->freed_at;
+    block->used_since = next->used_since < block->used_since ? next->used_since : block->used_since;
+    block->next = next->next;
+    if (block->next)
+        block->next->prev = block;
+    node_delete(heap, next);
+}
+
+static inline bool block_free_in(const Block *block, const Arena *arena)
+{
+    return block && block->state == BLOCK_FREE && block->arena == arena;
+}
+
+/* Lists an unlisted block as free in a live arena, merged with its neighbours there. */
+static inline Block *block_enlist(Heap *heap, Block *block, Arena *arena)
+{
+    FreeList *list = &arena->lists[block->segment->size_class];
+
+    block->state = BLOCK_FREE;
+    block->arena = arena;
+    if (block_free_in(block->next, arena)) {
+        freelist_remove(list, block->next);
+        block_absorb_next(heap, block);
+    }
+    if (block_free_in(block->prev, arena)) {
+        block = block->prev;
+        freelist_remove(list, block);
+        block_absorb_next(heap, block);
+    }
+    freelist_insert(list, block);
+    return block;
+}
+
+#endif

@@ -1,0 +1,191 @@
+/* How heaps, accounts, arenas and segments begin and end. */
+#include "internal.h"
+
+enum { SLAB_BLOCKS = 512 };
+
+struct Slab {
+    struct Slab *next;
+    Block blocks[SLAB_BLOCKS];
+};
+
+#define LIST_PUSH(head, item) \
+    do { \
+        (item)->prev = NULL; \
+        (item)->next = (head); \
+        if (head) \
+            (head)->prev = (item); \
+        (head) = (item); \
+    } while (0)
+
+#define LIST_UNLINK(head, item) \
+    do { \
+        *((item)->prev ? &(item)->prev->next : &(head)) = (item)->next; \
+        if ((item)->next) \
+            (item)->next->prev = (item)->prev; \
+    } while (0)
+
+void heap_init(Heap *heap, void *(*allocate)(size_t, size_t), void (*deallocate)(void *))
+{
+    *heap = (Heap){.allocate = allocate, .deallocate = deallocate, .now = 1};
+}
+
+void heap_destroy(Heap *heap)
+{
+    while (heap->slabs) {
+        struct Slab *slab = heap->slabs;
+        heap->slabs = slab->next;
+        heap->deallocate(slab);
+    }
+}
+
+bool heap_add_slab(Heap *heap)
+{
+    struct Slab *slab = heap->allocate(1, sizeof *slab);
+
+    if (!slab)
+        return false;
+    slab->next = heap->slabs;
+    heap->slabs = slab;
+    for (int i = SLAB_BLOCKS - 1; i >= 0; i--)
+        node_delete(heap, &slab->blocks[i]);
+    return true;
+}
+
+void account_init(Account *account, Account *parent)
+{
+    account->parent = parent;
+    account->max_waste = UINT64_MAX;
+}
+
+static void arena_unlist(Heap *heap, Arena *arena)
+{
+    LIST_UNLINK(arena->account->arenas, arena);
+    heap->deallocate(arena->lists);
+    arena->lists = NULL;
+    arena_release(heap, arena);
+}
+
+void account_destroy(Heap *heap, Account *account)
+{
+    while (account->arenas)
+        arena_unlist(heap, account->arenas);
+}
+
+Arena *arena_new(Heap *heap, Account *account, ArenaKind kind, int64_t stream, uint64_t capture,
+                 bool foreign)
+{
+    Arena *arena = heap->allocate(1, sizeof *arena);
+    FreeList *lists = heap->allocate(CLASS_COUNT, sizeof *lists);
+
+    if (!arena || !lists) {
+        heap->deallocate(arena);
+        heap->deallocate(lists);
+        return NULL;
+    }
+    *arena = (Arena){
+        .lists = lists,
+        .account = account,
+        .references = 2,
+        .kind = kind,
+        .idle_use = kind == ARENA_GRAPH      ? USE_GRAPH
+                    : kind == ARENA_UNMAPPED ? USE_UNMAPPED
+                                             : USE_CACHED,
+        .foreign = foreign,
+        .stream = stream,
+        .capture = capture,
+    };
+    LIST_PUSH(account->arenas, arena);
+    return arena;
+}
+
+void arena_release(Heap *heap, Arena *arena)
+{
+    while (arena && --arena->references == 0) {
+        Arena *successor = arena->successor;
+        heap->deallocate(arena);
+        arena = successor;
+    }
+}
+
+void arena_retire(Heap *heap, Arena *arena, Arena *successor)
+{
+    for (FreeList *list = arena->lists; list < arena->lists + CLASS_COUNT; list++) {
+        for (unsigned bin; (bin = freelist_next_bin(list, 0)) < BIN_COUNT;) {
+            Block *block = list->bins[bin];
+            freelist_remove(list, block);
+            recount(block->segment, block->size, arena->idle_use, successor->idle_use);
+            block_enlist(heap, block, successor);
+        }
+    }
+    arena->successor = successor;
+    successor->references++;
+    arena_unlist(heap, arena);
+}
+
+/* A segment enters and leaves an account as unmapped bytes, which no figure reports. */
+static void count_unmapped(Account *account, uint64_t change)
+{
+    for (; account; account = account->parent)
+        account->totals.bytes[USE_UNMAPPED] += change;
+}
+
+static void segment_link(Heap *heap, Segment *segment, Arena *arena)
+{
+    segment->account = arena->account;
+    LIST_PUSH(segment->account->segments, segment);
+    count_unmapped(segment->account, segment->size);
+    recount(segment, segment->size, USE_UNMAPPED, arena->idle_use);
+    block_enlist(heap, segment->first, arena);
+}
+
+/* Leaves the segment as one unlisted block. */
+static void segment_unlink(Heap *heap, Segment *segment)
+{
+    for (Block *block = segment->first; block; block = block->next) {
+        freelist_remove(list_of(block), block);
+        recount(segment, block->size, block_use(block), USE_UNMAPPED);
+    }
+    while (segment->first->next)
+        block_absorb_next(heap, segment->first);
+    count_unmapped(segment->account, -segment->size);
+    LIST_UNLINK(segment->account->segments, segment);
+    segment->account = NULL;
+}
+
+HeapStatus segment_add(Heap *heap, Segment *segment, Arena *arena)
+{
+    if (!nodes_reserve(heap, 1))
+        return HEAP_NO_HOST_MEMORY;
+    segment->serial = heap->next_serial++;
+    segment->cached = 0;
+    segment->first = node_new(heap);
+    /* A custom backing may hand out memory that the current stream is still using. */
+    *segment->first = (Block){
+        .size = segment->size,
+        .serial = segment->serial,
+        .segment = segment,
+        .used_since = HEAP_NEVER,
+        .freed_at = heap->now,
+    };
+    segment_link(heap, segment, arena);
+    return HEAP_OK;
+}
+
+HeapStatus segment_remove(Heap *heap, Segment *segment, const Reach *reach)
+{
+    if (!segment_within(heap, segment, reach))
+        return HEAP_REFUSED;
+    segment_unlink(heap, segment);
+    node_delete(heap, segment->first);
+    segment->first = NULL;
+    return HEAP_OK;
+}
+
+HeapStatus segment_move(Heap *heap, Segment *segment, Arena *arena, const Reach *reach)
+{
+    if (!segment_within(heap, segment, reach))
+        return HEAP_REFUSED;
+    segment_unlink(heap, segment);
+    segment_link(heap, segment, arena);
+    return HEAP_OK;
+}
