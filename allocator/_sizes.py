@@ -8,6 +8,9 @@ from fractions import Fraction
 # A byte count, or a share of the device.
 Size = int | Fraction
 
+MiB = 1 << 20
+GiB = 1 << 30
+
 _MAX_BYTES = 2**64 - 1
 _PREFIXES = "kmgtp"
 _TEXT = re.compile(
@@ -33,6 +36,10 @@ def parse_bytes(value: object, name: str) -> int:
     if not isinstance(size, int):
         raise ValueError(f"{name} must be {_BYTE_FORMS}, not {value!r}")
     return size
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
 
 
 def format_bytes(count: float) -> str:

@@ -1,0 +1,60 @@
+"""Getting device memory: whole from CuPy's raw allocator, or page by page from the driver."""
+
+from collections.abc import Callable
+from typing import Any
+
+from . import driver
+from .libraries import cupy, runtime
+
+RawAllocator = Callable[[int], Any]
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether a backing is saying that it has no room, rather than that something is broken."""
+    if isinstance(error, runtime.CUDARuntimeError):
+        return bool(error.status == driver.OUT_OF_MEMORY)
+    return isinstance(error, MemoryError)
+
+
+def allocate_whole(raw: RawAllocator | None, size: int) -> Any:
+    """A MemoryPointer that frees its memory when it is dropped."""
+    if raw is None:
+        return cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)
+    pointer = raw(size)
+    if not isinstance(pointer, cupy.cuda.MemoryPointer):
+        raise TypeError(f"the pool's allocator must return a MemoryPointer, not {pointer!r}")
+    if not pointer.ptr:
+        raise MemoryError("the pool's allocator returned a null pointer")
+    return pointer
+
+
+def free_bytes() -> int:
+    """The current device's estimate."""
+    return int(runtime.memGetInfo()[0])
+
+
+class Page:
+    """One handle of virtual memory. Each step is remembered, so that a failed one can be undone."""
+
+    __slots__ = ("_handle", "_mapped", "address", "size")
+
+    def __init__(self, address: int, size: int) -> None:
+        self.address = address
+        self.size = size
+        self._handle: Any = None
+        self._mapped = False
+
+    def create(self, device: int) -> None:
+        self._handle = driver.create_page(device, self.size)
+
+    def map(self) -> None:
+        driver.map_page(self.address, self.size, self._handle)
+        self._mapped = True
+
+    def discard(self) -> None:
+        if self._mapped:
+            driver.unmap_page(self.address, self.size)
+            self._mapped = False
+        if self._handle is not None:
+            driver.release_page(self._handle)
+            self._handle = None

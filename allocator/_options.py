@@ -1,0 +1,139 @@
+"""The allocator's options, from code, flags or the environment."""
+
+import dataclasses
+import difflib
+import numbers
+import os
+import re
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any
+
+from ._sizes import Size, parse_size
+
+CONF_VARIABLE = "CUPY_ALLOCATOR_CONF"
+LIMIT_VARIABLE = "CUPY_GPU_MEMORY_LIMIT"
+
+_TRUE = ("true", "1", "yes", "on")
+_FALSE = ("false", "0", "no", "off")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    limit: Size = 0
+    max_cache: Size | None = None
+    release_before_grow: bool = True
+    share_streams: bool = True
+    expandable: bool = False
+    fail_on_cache_limit_hit: bool = False
+    max_fragments: int | None = None
+
+    def updated(self, given: Mapping[str, Any]) -> "Options":
+        return dataclasses.replace(self, **given)
+
+    def for_named_pool(self, given: Mapping[str, Any]) -> "Options":
+        """The switches are inherited. The sizes are not, since they already bind all pools."""
+        return self.updated({"limit": 0, "max_cache": None, **given})
+
+    def require_same(self, given: Mapping[str, Any], subject: str) -> None:
+        conflicts = [
+            f"{name}={show(getattr(self, name))}, not {show(value)}"
+            for name, value in given.items()
+            if getattr(self, name) != value
+        ]
+        if conflicts:
+            raise ValueError(f"{subject} with {' and '.join(conflicts)}")
+
+
+def show(value: object) -> str:
+    return f"{float(value * 100):g}%" if isinstance(value, Fraction) else str(value)
+
+
+def parse_options(given: Mapping[str, object]) -> dict[str, Any]:
+    """Check and convert keyword options. A `limit` of None counts as not given."""
+    parsed = {}
+    for key, value in given.items():
+        name = key.strip().lower().replace("-", "_").replace(" ", "_")
+        if name not in _READERS:
+            raise ValueError(_unknown_option(key, name))
+        if name != "limit" or value is not None:
+            parsed[name] = _READERS[name](value, name)
+    return parsed
+
+
+def parse_conf(text: str) -> dict[str, Any]:
+    """Read `key:value,key:value`. Of a repeated key, the last value counts."""
+    parsed: dict[str, Any] = {}
+    for entry in filter(None, map(_unquote, re.split(r"[,;\n]", _unquote(text)))):
+        key, *value = re.split(r"[:=]", entry, maxsplit=1)
+        if not value:
+            raise ValueError(f"expected option:value, as in 'limit:80%', not {entry!r}")
+        parsed |= parse_options({key: _unquote(value[0])})
+    return parsed
+
+
+def conf_from_environment() -> dict[str, Any]:
+    try:
+        return parse_conf(os.environ.get(CONF_VARIABLE, ""))
+    except ValueError as error:
+        raise ValueError(f"{CONF_VARIABLE}: {error}") from None
+
+
+def limit_from_environment() -> Size:
+    text = _unquote(os.environ.get(LIMIT_VARIABLE, ""))
+    return parse_size(text, LIMIT_VARIABLE) if text else 0
+
+
+def _unquote(text: str) -> str:
+    """Quotes survive in a variable that was set from a Dockerfile, an IDE or cmd.exe."""
+    text = text.strip()
+    return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] in "'\"" else text
+
+
+def _unknown_option(key: str, name: str) -> str:
+    close = difflib.get_close_matches(name[:100], _READERS, n=1)
+    hint = f" (did you mean {close[0]!r}?)" if close else ""
+    return f"unknown option {key.strip()!r}{hint}; the options are {', '.join(_READERS)}"
+
+
+def _is_none(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() == "none")
+
+
+def is_switch_word(value: object) -> bool:
+    return str(value).strip().lower() in _TRUE + _FALSE
+
+
+def _read_switch(value: object, name: str) -> bool:
+    if not is_switch_word(value):
+        raise ValueError(f"{name} must be true or false (or 1/0, yes/no, on/off), not {value!r}")
+    return str(value).strip().lower() in _TRUE
+
+
+def _read_limit(value: object, name: str) -> Size:
+    return 0 if _is_none(value) else parse_size(value, name)
+
+
+def _read_ceiling(value: object, name: str) -> Size | None:
+    return None if _is_none(value) else parse_size(value, name)
+
+
+def _read_count(value: object, name: str) -> int | None:
+    if _is_none(value):
+        return None
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value.strip()):
+        return int(value.strip())
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0:
+        return int(value)
+    raise ValueError(f"{name} must be a whole number, 0 or more, or none, not {value!r}")
+
+
+_READERS: dict[str, Callable[[object, str], object]] = {
+    "limit": _read_limit,
+    "max_cache": _read_ceiling,
+    "release_before_grow": _read_switch,
+    "share_streams": _read_switch,
+    "expandable": _read_switch,
+    "fail_on_cache_limit_hit": _read_switch,
+    "max_fragments": _read_count,
+}
