@@ -1,0 +1,112 @@
+"""Connecting the C extension to CuPy and to the driver, once per process."""
+
+import importlib
+from typing import Any
+
+from .. import _core
+from .._backing import driver
+from .._backing.libraries import cupy, runtime
+from . import cross_stream, hooks, release
+from .pool import lock
+
+_IDENTITIES = ("Memory", "ManagedMemory", "SystemMemory", "MemoryAsync", "UnownedMemory")
+
+_fast_path: bool | None = None
+_started = False
+
+
+def fast_path_is_on() -> bool:
+    """False if this CuPy's insides are not as expected, so its public interface is used."""
+    bind()
+    return bool(_fast_path)
+
+
+def bind() -> None:
+    """It does not start CUDA."""
+    global _fast_path
+    cuda = cupy.cuda
+    with lock():
+        if _fast_path is not None:
+            return
+        _core.set_callbacks(
+            hooks.malloc,
+            hooks.free,
+            cross_stream.on_parked,
+            lambda heap: release.keep_under_ceilings(heap.device),
+        )
+        block_type, _fast_path = _core.bind_cupy(
+            cuda.BaseMemory,
+            cuda.MemoryPointer,
+            _capsules(),
+            runtime.getDevice,
+            lambda device: cuda.get_current_stream(device).ptr,
+            cuda.memory_hook.get_memory_hooks,
+        )
+        for name, getter in _BLOCK_PROPERTIES.items():
+            setattr(block_type, name, property(getter))
+
+
+def start() -> None:
+    global _started
+    if not _started:
+        driver.start()
+        _core.bind_driver(*driver.fast_path_entry_points())
+        _started = True
+
+
+def _capsules() -> tuple[object, object, object]:
+    def exported(module: str, name: str) -> object:
+        return getattr(importlib.import_module(module), "__pyx_capi__", {}).get(name)
+
+    return (
+        exported("cupy_backends.cuda.api.runtime", "getDevice"),
+        exported("cupy_backends.cuda.stream", "get_stream_ptr"),
+        exported("cupy_backends.cuda.stream", "get_current_stream_ptr"),
+    )
+
+
+# What a block offers beyond BaseMemory. None of it is on the fast path.
+
+
+def _identity(block: Any) -> str:
+    pointer = block._segment and block._segment.memory
+    if pointer is None:
+        return "Memory"
+    kinds = (kind.__name__ for kind in type(pointer.mem).__mro__)
+    known = next((kind for kind in kinds if kind in _IDENTITIES), type(pointer.mem).__name__)
+    return str(getattr(pointer.mem, "identity", known))
+
+
+def _require_managed(block: Any, method: str) -> None:
+    if _identity(block) not in ("ManagedMemory", "SystemMemory"):
+        raise AttributeError(f"only managed memory has {method}()")
+
+
+def _prefetch(block: Any) -> Any:
+    def prefetch(stream: Any, *, device_id: int | None = None) -> None:
+        target = block.device_id if device_id is None else device_id
+        runtime.memPrefetchAsync(block.ptr, block.size, target, stream.ptr)
+
+    _require_managed(block, "prefetch")
+    return prefetch
+
+
+def _advise(block: Any) -> Any:
+    def advise(advise: int, dev: Any) -> None:
+        runtime.memAdvise(block.ptr, block.size, advise, dev.id)
+
+    _require_managed(block, "advise")
+    return advise
+
+
+def _base_ptr(block: Any) -> int:
+    """The start of the allocation that the block is cut from, which is what IPC exports."""
+    return int(block._segment.address) if block._segment else 0
+
+
+_BLOCK_PROPERTIES = {
+    "identity": _identity,
+    "prefetch": _prefetch,
+    "advise": _advise,
+    "base_ptr": _base_ptr,
+}

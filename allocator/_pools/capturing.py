@@ -1,0 +1,84 @@
+"""The two ends of a capture that goes through one of CuPy's streams."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .._backing import driver, memory
+from .._backing.libraries import runtime
+from . import binding, captures, release
+from .device import Device, abort_capture, get_device
+from .fence import Fence
+from .reach import ANY_TIME
+from .streams import handle_of, key_of
+
+
+def device_of(stream: Any) -> Device:
+    return get_device(stream.device_id if stream.device_id >= 0 else runtime.getDevice())
+
+
+def begin(stream: Any, begin_capture: Callable[[], Any]) -> Any:
+    binding.start()
+    device, key = device_of(stream), key_of(stream.ptr)
+    fence = _make_cache_adoptable(device, key)
+    with device.gate:
+        result = begin_capture()
+        try:
+            capture = captures.seen(
+                driver.capture_on(stream.ptr), device.index, key, begun_here=True
+            )
+            capture.fence = fence
+        except BaseException:  # No capture may go on unprotected.
+            abort_capture(stream.ptr)
+            raise
+    return result
+
+
+def end(stream: Any, end_capture: Callable[[], Any]) -> Any:
+    device, key = device_of(stream), key_of(stream.ptr)
+    ending = [c for c in captures.open_now() if (c.device, c.stream) == (device.index, key)]
+    graph = None
+    try:
+        graph = end_capture()
+    finally:
+        if graph is not None or not driver.capture_on(stream.ptr):
+            for capture in ending:
+                # If instantiating fails, CuPy leaks the graph, whose user object then never ends.
+                capture.failed = graph is None and capture.begun_here
+                capture.close()
+            with device.gate:
+                device.discarded += captures.reap(device.index)
+            release.tidy_if_free(device)
+    return graph
+
+
+def _make_cache_adoptable(device: Device, key: int) -> Fence | None:
+    """A capture cannot fence, so do it now: warm-up and capture must not need twice the memory."""
+    with device.gate, driver.On(device.index):
+        device.tidy()
+        if driver.capture_on(handle_of(key)) or device.capture_is_open():
+            return None
+        cached = sum(heap.account.cached + heap.account.pending for heap in device.heaps)
+        if not cached:
+            return None
+        lane = device.streams.lane(key, capturing=False)
+        needed_to_fit = cached > min(memory.free_bytes(), *(heap.room() for heap in device.heaps))
+
+    fence = device.try_fence(lane)
+    if needed_to_fit and (fence := fence or device.start_fence(lane)):
+        fence.seal()  # so that a capture that runs short can still wait for it
+    _release_unadoptable_pages(device)
+    return fence
+
+
+def _release_unadoptable_pages(device: Device) -> None:
+    """A segment can move to the capture's pool, but a page belongs to its own pool's addresses."""
+    with device.gate, driver.On(device.index):
+        device.tidy()
+        for heap in device.heaps:
+            pool, allocator = heap.pool, heap.pool.allocator
+            encloses = pool is allocator.default or pool.entered_by_caller
+            movable = heap.expandable and heap.options.release_before_grow
+            if movable and encloses and pool is not allocator.pool_in_context():
+                quiet = device.reach(device.current_lane())
+                if not device.capture_is_open():
+                    release.up_to(ANY_TIME, heap.idle(quiet), quiet)

@@ -1,0 +1,189 @@
+"""What all pools on one device share: its gate, its streams, and how far its work has got."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from .. import _core
+from .._backing import driver
+from .._backing.libraries import runtime
+from . import captures
+from .fence import PATIENCE, Fence
+from .parking import Pending
+from .reach import NO_STREAM, Reach
+from .streams import Lane, Streams, current_key, handle_of
+
+if TYPE_CHECKING:
+    from .heap import Heap
+
+# A destructor must not wait long for the gate: its holder may be waiting for this thread's work.
+_DESTRUCTOR_PATIENCE = 0.05
+
+devices: dict[int, "Device"] = {}
+_dormant = False
+
+
+def get_device(index: int) -> "Device":
+    return devices.get(index) or devices.setdefault(index, Device(index))
+
+
+def is_dormant() -> bool:
+    """Whether this process was forked after CUDA started, and so must never call it."""
+    return _dormant
+
+
+def abort_capture(stream: int) -> None:
+    with suppress(runtime.CUDARuntimeError):  # It is broken already, or another thread's.
+        runtime.graphDestroy(runtime.streamEndCapture(stream))
+
+
+class Device:
+    def __init__(self, index: int) -> None:
+        self.index = index
+        # Covers "no capture is open" together with the driver call that depends on it.
+        # Beginning a capture takes it too. Nobody holds it while waiting for a fence.
+        self.gate: Any = threading.RLock()
+        self.streams = Streams(index)
+        self.pending = Pending()
+        self.heaps: list[Heap] = []
+        # What was freed up to `fenced` is out of use on CuPy's streams; up to `synced`, on all.
+        self.fenced = 0
+        self.synced = 0
+        # Objects whose destructors call CUDA, waiting for a moment when no capture is open.
+        self.discarded: list[object] = []
+        self._handles_in_use = False
+        self._stalled: Fence | None = None
+        self._timeouts = 0
+        self._fences_to_skip = 0
+
+    @contextmanager
+    def gate_if_free(self) -> Iterator[bool]:
+        """For destructors, which may even have interrupted this thread's own use of the gate."""
+        entered = False
+        try:
+            if not _dormant and not self.gate._is_owned():
+                entered = self.gate.acquire(timeout=_DESTRUCTOR_PATIENCE)
+            yield entered
+        finally:
+            if entered:
+                self.gate.release()
+
+    def reach(self, lane: Lane | None = None) -> Reach:
+        """The cache that is known to be out of use."""
+        if lane is None or not lane.foreign:
+            return Reach(self.fenced, self.synced, NO_STREAM)
+        return Reach(self.fenced, self.synced, lane.key, lane.fenced)
+
+    # The next three need the gate and `driver.On`.
+
+    def current_lane(self) -> Lane:
+        key = current_key(self.index)
+        return self.streams.lane(key, capturing=bool(key and driver.capture_on(handle_of(key))))
+
+    def capture_is_open(self) -> bool:
+        with self._using_handles():
+            captures.close_ended(self.index, self.streams.owned)
+            if any(capture.device == self.index for capture in captures.open_now()):
+                return True
+            askable = {current_key(self.index), *self.streams.owned.copy()} - {0}
+            return driver.blocking_stream_captures() or any(
+                driver.capture_on(handle_of(key)) for key in askable
+            )
+
+    def tidy(self) -> None:
+        """Act on all that has ended since last time: captures, graphs, threads, streams, events."""
+        if self._handles_in_use:
+            return
+        with self._using_handles():
+            self._abort_dropped_captures()
+            captures.close_ended(self.index, self.streams.owned)
+            self.discarded += captures.reap(self.index)
+            self.streams.retire_dead_threads()
+            if (self.discarded or self.streams.dropped) and not self.capture_is_open():
+                while self.discarded:
+                    self.discarded.clear()
+                    self.discarded += captures.reap(self.index)
+                self.streams.destroy_dropped()
+            self.pending.poll(self.fenced, self.synced)
+
+    @contextmanager
+    def _using_handles(self) -> Iterator[None]:
+        """A finalizer that allocates must not destroy a stream under the code it interrupted."""
+        before = self._handles_in_use
+        try:
+            self._handles_in_use = True
+            yield
+        finally:
+            self._handles_in_use = before
+
+    def _abort_dropped_captures(self) -> None:
+        """End a capture whose stream the program has dropped, since nobody else now can."""
+        for capture in captures.open_now():
+            if capture.begun_here and capture.stream in self.streams.dropped.copy():
+                abort_capture(capture.stream)
+
+    # The rest take the gate themselves.
+
+    def reap_graphs(self) -> None:
+        """Take back the memory of graphs that are gone, without calling the driver."""
+        with self.gate_if_free() as entered:
+            if entered:
+                self.discarded += captures.reap(self.index)
+
+    def start_fence(self, *lanes: Lane) -> Fence | None:
+        """None if a capture is open."""
+        with self.gate, driver.On(self.index), self._using_handles():
+            if self.capture_is_open():
+                return None
+            return Fence(self, [self.current_lane(), *self.streams.own_thread_lanes(), *lanes])
+
+    def try_fence(self, *lanes: Lane) -> Fence | None:
+        """A fence that the program did not ask for: brief, and rare while the device stays busy.
+
+        Returns it, passed or not, unless none was started.
+        """
+        stalled = self._stalled
+        if stalled and not stalled.passed():
+            return None
+        self._stalled = None
+        if self._fences_to_skip > 0:
+            self._fences_to_skip -= 1
+            return None
+        fence = self.start_fence(*lanes)
+        if fence and fence.wait(PATIENCE):
+            self._timeouts = 0
+        elif fence:
+            self._stalled = fence
+            self._fences_to_skip = 2 ** min(self._timeouts, 6) - 1
+            self._timeouts += 1
+        return fence
+
+    def finish_work(self, synchronize: bool) -> None:
+        """Wait for as long as it takes, unless a capture is open.
+
+        Only `synchronize` covers other libraries' streams and other threads' default streams.
+        """
+        fence = self.start_fence()
+        if not (fence and fence.wait(None)):
+            return
+        self._stalled, self._timeouts, self._fences_to_skip = None, 0, 0
+        with self.gate, driver.On(self.index):
+            if synchronize and not self.capture_is_open():
+                stamp = _core.tick()
+                runtime.deviceSynchronize()
+                self.fenced = self.synced = stamp
+            self.tidy()
+
+
+def _after_fork() -> None:
+    global _dormant
+    if devices:
+        _dormant = True
+        _core.go_dormant()
+    for device in devices.values():
+        device.gate = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

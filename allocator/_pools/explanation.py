@@ -1,0 +1,217 @@
+"""Errors that give every reason: for each source of memory, why it did not serve the request."""
+
+from collections.abc import Iterator
+from typing import TypeVar
+
+from .. import _core
+from .._backing import driver, memory
+from .._errors import CacheLimitError, FragmentationError
+from .._sizes import format_bytes as size_of
+from . import release
+from .reach import ALL_CACHED, ANY_TIME, Reach
+from .recovery import Attempts
+from .request import Request
+
+_Error = TypeVar("_Error", bound=MemoryError)
+
+
+def _with_facts(error: _Error, request: Request, **facts: object) -> _Error:
+    vars(error).update(
+        facts, requested_bytes=request.size, pool=request.pool.name, device=request.device.index
+    )
+    return error
+
+
+def _subject(request: Request) -> str:
+    return (
+        f"{size_of(request.size)} for pool {request.pool.name!r} on device {request.device.index}"
+    )
+
+
+def cache_limit(request: Request) -> CacheLimitError:
+    heap = request.heap
+    cached, limit = heap.overall.account.cached, heap.ledger.limit or heap.overall.limit
+    bound = f"the limit of {size_of(limit)}" if heap.room() < request.rounded else "the device"
+    message = (
+        f"{_subject(request)} fits {bound} only if some of the {size_of(cached)} of cache is "
+        "released, which fail_on_cache_limit_hit forbids. Call allocator.empty_cache() at a "
+        "point that can afford it, or raise the limit."
+    )
+    return _with_facts(CacheLimitError(message), request, cached_bytes=cached, limit=limit)
+
+
+def fragmentation(request: Request, figures: dict[str, int]) -> FragmentationError:
+    allowed = request.heap.options.max_fragments
+    message = (
+        f"{_subject(request)} needs new memory, while {size_of(figures['fragmented_bytes'])} lies "
+        f"free in {figures['fragments']} pieces and max_fragments is {allowed}. Give long-lived "
+        "arrays a pool of their own, or use expandable=True."
+    )
+    facts = {
+        name: figures[name] for name in ("fragments", "fragmented_bytes", "largest_free_bytes")
+    }
+    return _with_facts(FragmentationError(message), request, max_fragments=allowed, **facts)
+
+
+def out_of_memory(request: Request, attempts: Attempts) -> MemoryError:
+    from .._out_of_memory import OutOfMemoryError
+
+    with request.device.gate, driver.On(request.device.index):
+        inquest = _Inquest(request, attempts)
+        reasons, advice = dict(inquest.reasons()), list(inquest.advice())
+    heap, index = request.heap, request.device.index
+    request.pool.count(index, "ooms")
+    recorded_size = min(request.size, ANY_TIME)
+    _core.note(
+        _core.ACTION_OOM, index, request.pool.id, inquest.free, recorded_size, request.lane.key
+    )
+
+    error = OutOfMemoryError(request.size, inquest.overall["reserved_bytes"], heap.overall.limit)
+    error.__cause__ = attempts.callback_errors[0] if attempts.callback_errors else None
+    kinds = "allocated", "cached", "pending", "graph", "fragmented", "largest_free"
+    return _with_facts(
+        error,
+        request,
+        **{f"{kind}_bytes": inquest.overall[f"{kind}_bytes"] for kind in kinds},
+        pool_limit=heap.ledger.limit,
+        pool_bytes={other.pool.name: other.account.reserved for other in inquest.heaps},
+        device_free_bytes=inquest.free,
+        device_total_bytes=heap.overall.device_bytes,
+        capture_open=inquest.capture_open,
+        reasons=reasons,
+        advice=advice,
+    )
+
+
+class _Inquest:
+    def __init__(self, request: Request, attempts: Attempts) -> None:
+        self.request, self.attempts, self.heap = request, attempts, request.heap
+        self.heaps = request.pool.allocator.heaps(request.device)
+        accounts = tuple(heap.account for heap in self.heaps)
+        self.overall = _core.measure(self.heap.overall.account, accounts)
+        self.own = _core.measure(self.heap.account, (self.heap.account,))
+        self.free = memory.free_bytes()
+        self.capture_open = attempts.capture_open or request.capturing
+        total = self.heap.overall.device_bytes
+        self.held_by_others = max(0, total - self.free - self.overall["reserved_bytes"])
+        own_stream = Reach(own=request.arena, also=request.reach().also)
+        self.on_other_streams = self.heap.account.bytes_within(
+            ALL_CACHED._replace(own=own_stream.own, also=own_stream.also)
+        ) - self.heap.account.bytes_within(own_stream)
+        self.limited = self.heap.room() < request.rounded
+
+    def reasons(self) -> Iterator[tuple[str, str]]:
+        yield "limit", self._limit()
+        yield "fragmentation", self._fragmentation()
+        yield "other streams", self._other_streams()
+        yield "pending frees", self._amount("pending", "waits for recorded streams")
+        yield "idle segments", self._idle()
+        for heap in self.heaps:
+            if heap.pool.name != "default" or heap is not self.heap:
+                account, state = heap.account, " (closed)" * heap.pool.closed
+                usage = f"{size_of(account.allocated)} in use of {size_of(account.reserved)} held"
+                yield f"pool {heap.pool.name!r}{state}", usage
+        yield "graphs", self._amount("graph", "is held for graphs that can still run")
+        yield "capture", self._capture()
+        yield "garbage collector", self._skipped() or "ran, and did not free enough"
+        yield "on_oom callbacks", self._callbacks()
+        yield "device", self._device()
+
+    def _amount(self, kind: str, verb: str) -> str:
+        count = self.overall[f"{kind}_bytes"]
+        return f"{size_of(count)} {verb}" if count else "none"
+
+    def _limit(self) -> str:
+        parts = [
+            f"{size_of(account.reserved)} reserved of {whose} {size_of(ledger.limit)}"
+            + (", which leaves too little" if ledger.room(account) < self.request.rounded else "")
+            for whose, ledger, account in (
+                ("this pool's", self.heap.ledger, self.heap.account),
+                ("the overall", self.heap.overall, self.heap.overall.account),
+            )
+            if ledger.limit
+        ]
+        return "; ".join(parts) or "off"
+
+    def _fragmentation(self) -> str:
+        own = self.own
+        largest = f"the largest free piece is {size_of(own['largest_free_bytes'])}"
+        if not own["fragments"]:
+            return f"none; {largest}"
+        pieces = f"{own['fragments']} piece" + "s" * (own["fragments"] > 1)
+        return (
+            f"{size_of(own['fragmented_bytes'])} is free in {pieces} beside live arrays; {largest}"
+        )
+
+    def _other_streams(self) -> str:
+        held = f"{size_of(self.on_other_streams)} is cached for them"
+        if not self.heap.options.share_streams:
+            return f"off (share_streams=False); {held}"
+        if not self.on_other_streams:
+            return "nothing is cached for them"
+        return f"{held}, " + (
+            "and a capture forbids the fence that would free it up"
+            if self.capture_open
+            else "in pieces that are too small"
+        )
+
+    def _idle(self) -> str:
+        idle = sum(release.total(heap.idle()) for heap in self.heaps)
+        released = self.attempts.released_bytes
+        done = f"released {size_of(released)}, which was not enough" if released else ""
+        why = self._skipped() or "not released, as that would not be enough"
+        left = f"{size_of(idle)} idle, {why}" if idle else ""
+        return "; ".join(filter(None, (done, left))) or "none"
+
+    def _capture(self) -> str:
+        if not self.capture_open:
+            return "none is open"
+        return "a CUDA graph capture is open, so nothing may be released or waited for"
+
+    def _skipped(self) -> str:
+        if self.attempts.hopeless:
+            return "skipped, since the request is larger than the limit or the device"
+        return "" if self.attempts.collected else "skipped because of the capture"
+
+    def _callbacks(self) -> str:
+        attempts = self.attempts
+        if not self.request.pool.allocator.oom_callbacks:
+            return "off (none is registered)"
+        if attempts.inside_callback:
+            return "skipped, since this request comes from one"
+        raised = "".join(f"; one raised {error!r}" for error in attempts.callback_errors)
+        return self._skipped() or f"{attempts.callback_calls} call(s) freed too little{raised}"
+
+    def _device(self) -> str:
+        return (
+            f"{size_of(self.free)} free of {size_of(self.heap.overall.device_bytes)}; "
+            f"this allocator holds {size_of(self.overall['reserved_bytes'])}, and other libraries "
+            f"and processes hold {size_of(self.held_by_others)}"
+        )
+
+    def advice(self) -> Iterator[str]:
+        wanted, options = self.request.rounded, self.heap.options
+        if self.limited:
+            yield f"Raise the limit by at least {size_of(wanted - self.heap.room())}."
+        if self.attempts.hopeless:
+            yield "Ask for less at a time: process the data in pieces, or check the array's shape."
+            return
+        if self.capture_open:
+            yield "Call allocator.empty_cache() before the capture begins, or retry after it ends."
+        room = max(0, min(self.heap.room(), self.free))
+        fragmented = self.overall["fragmented_bytes"] + room >= wanted > room
+        if fragmented and not options.expandable:
+            yield "Use expandable=True, which can put the fragmented memory to use."
+        if fragmented:
+            yield "Give long-lived arrays a pool of their own, with allocator.mempool()."
+        if self.on_other_streams and not options.share_streams:
+            yield "Turn share_streams on."
+        if self.overall["graph_bytes"]:
+            yield "Drop graphs that are no longer needed, or capture them into one pool=."
+        if not self.limited and self.held_by_others >= wanted - room > 0:
+            yield "Empty other libraries' caches, as with allocator.on_oom(torch.cuda.empty_cache)."
+        yield (
+            f"Free some of the {size_of(self.overall['allocated_bytes'])} of live arrays. "
+            "Cached FFT plans count (cupy.fft.config.get_plan_cache().clear()), and "
+            "`python -m allocator run --report FILE` shows which lines hold the rest."
+        )

@@ -1,0 +1,212 @@
+"""Giving memory back to the device: when asked, and when the cache passes its ceiling."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from .._backing import driver
+from . import captures
+from .device import Device, devices, get_device, is_dormant
+from .heap import Heap
+from .pool import Allocator, own_scopes
+from .reach import ALL_CACHED, ANY_TIME, Reach
+from .store import Extent, Plan
+
+
+def total(extents: Iterable[Extent], plan: Plan | None = None) -> int:
+    return sum(extent.size for extent in extents if not (plan and plan.needs(extent)))
+
+
+def up_to(goal: int, extents: list[Extent], reach: Reach, plan: Plan | None = None) -> list[Extent]:
+    """Release extents until they add up to `goal` bytes. Needs the gate, and no open capture."""
+    released = []
+    for extent in extents:
+        if goal <= 0:
+            break
+        if not (plan and plan.needs(extent)) and extent.release(reach):
+            goal -= extent.size
+            released.append(extent)
+    return released
+
+
+def finish_work_on(device: Device, heaps: list[Heap]) -> None:
+    """Wait until all that these heaps have cached or pending is out of use."""
+    with device.gate, driver.On(device.index):
+        fenceable = device.reach(device.current_lane())._replace(pinned=True).after_fence()
+        stranded = [heap for heap in heaps if heap.account.stranded_blocks]
+        synchronize = bool(stranded) or device.pending.needs_sync
+        synchronize = synchronize or any(
+            heap.account.cached > heap.account.bytes_within(fenceable) for heap in heaps
+        )
+        if stranded and not captures.any_graph_lives():
+            for heap in stranded:
+                heap.account.salvage(heap.strays)
+    device.finish_work(synchronize)
+    for other in devices.copy().values():  # where a recorded stream may be
+        if other is not device and (other.pending.needs_fence or other.pending.needs_sync):
+            other.finish_work(other.pending.needs_sync)
+
+
+# The pools that an allocator replaced
+
+
+def predecessors_hold_cache(allocator: Allocator, device: Device) -> int:
+    """The bytes that they could give back. The device must be current.
+
+    They know nothing of graphs, so while one lives their cache may be in use.
+    """
+    cached = 0
+    for pool in allocator.predecessors:
+        with suppress(ValueError):  # CuPy cannot read CUPY_GPU_MEMORY_LIMIT, so it has no memory
+            cached += pool.free_bytes()
+    # What stayed last time is in partly used blocks, and is not worth another fence.
+    stuck = allocator.ledger(device.index).stuck_in_predecessors
+    return 0 if cached == stuck or captures.any_graph_lives() else cached
+
+
+def empty_predecessors(allocator: Allocator, device: Device) -> None:
+    """Needs the gate, no open capture, and a fence just passed."""
+    if predecessors_hold_cache(allocator, device):
+        for pool in allocator.predecessors:
+            pool.free_all_blocks()
+        stuck = sum(pool.free_bytes() for pool in allocator.predecessors)
+        allocator.ledger(device.index).stuck_in_predecessors = stuck
+
+
+def release_predecessors(allocator: Allocator, device: Device) -> None:
+    """Behind a fence that does not wait long. What it misses goes when the allocator next grows."""
+    with device.gate, driver.On(device.index):
+        if not predecessors_hold_cache(allocator, device):
+            return
+    fence = device.try_fence()
+    with device.gate, driver.On(device.index):
+        if fence and fence.passed() and not device.capture_is_open():
+            empty_predecessors(allocator, device)
+
+
+# On request
+
+
+def empty_cache(allocator: Allocator) -> None:
+    if is_dormant():
+        return
+    in_use = devices_in_use(allocator)
+    if next(own_scopes(), None):
+        pool = allocator.pool_in_context()
+        for index in {driver.current_device(), *(device.index for device in in_use)}:
+            pool.count(index, "skipped_empty_cache")
+        return
+    for device in in_use:
+        heaps = [
+            heap
+            for heap in device.heaps
+            if heap.closed or (heap.pool.allocator is allocator and not heap.pool.scopes)
+        ]
+        if not release_idle(device, heaps, predecessors_of=allocator):
+            allocator.default.count(device.index, "skipped_empty_cache")
+
+
+def devices_in_use(allocator: Allocator) -> list[Device]:
+    """Those with a context, since touching any other would create one."""
+    count = 0 if is_dormant() else driver.device_count()
+    return [
+        get_device(index)
+        for index in range(count)
+        if (index in devices and devices[index].heaps) or driver.has_context(index)
+    ]
+
+
+def release_idle(
+    device: Device,
+    heaps: list[Heap],
+    *,
+    stream: int | None = None,
+    predecessors_of: Allocator | None = None,
+) -> bool:
+    """Give back all that is idle, waiting as long as that takes. False if a capture forbade it."""
+    if is_dormant():
+        return True
+    wanted = ALL_CACHED if stream is None else Reach(0, 0, stream, ANY_TIME, pinned=True)
+    with device.gate, driver.On(device.index):
+        device.tidy()
+        if device.capture_is_open():
+            return False
+        quiet = device.reach(device.current_lane())._replace(pinned=True)
+        must_wait = any(
+            heap.account.pending or total(heap.idle(wanted)) > total(heap.idle(quiet))
+            for heap in heaps
+        ) or bool(predecessors_of and predecessors_hold_cache(predecessors_of, device))
+    if must_wait or stream is not None:
+        finish_work_on(device, heaps)
+
+    with device.gate, driver.On(device.index):
+        if device.capture_is_open():
+            return False
+        quiet = device.reach(device.current_lane())._replace(pinned=True)
+        for heap in heaps:
+            up_to(ANY_TIME, heap.idle(wanted), quiet)
+            if heap.expandable:
+                heap.expandable.free_empty_ranges()
+            heap.start_over()
+        if predecessors_of and must_wait:
+            empty_predecessors(predecessors_of, device)
+        _dispose_spent(device)
+    return True
+
+
+# Unasked
+
+
+def _over_ceiling(heap: Heap) -> int:
+    own, overall = heap.account, heap.overall.account
+    return max(own.cached - own.max_cache, overall.cached - overall.max_cache)
+
+
+def _is_spent(heap: Heap) -> bool:
+    return heap.closed and not heap.account.reserved
+
+
+def _dispose_spent(device: Device) -> None:
+    for heap in device.heaps:
+        if _is_spent(heap) and heap.dispose():
+            heap.pool.allocator.on_heap_gone(heap.pool.allocator)
+
+
+def keep_under_ceilings(device: Device) -> None:
+    """Enforce `max_cache`, which is 0 for a closed pool. Safe to call from a destructor."""
+    heaps = [heap for heap in device.heaps if _over_ceiling(heap) > 0 or _is_spent(heap)]
+    if not heaps:
+        return
+    with device.gate_if_free() as entered:
+        if not entered:
+            return
+        with driver.On(device.index):
+            if device.capture_is_open():
+                return
+            quiet = device.reach(device.current_lane())
+            helps = any(
+                total(heap.idle(quiet.after_fence())) > total(heap.idle(quiet)) for heap in heaps
+            )
+    if helps:
+        device.try_fence()
+
+    with device.gate_if_free() as entered:
+        if not entered:
+            return
+        with driver.On(device.index):
+            if device.capture_is_open():
+                return
+            quiet = device.reach(device.current_lane())
+            for heap in heaps:
+                largest_first = sorted(heap.idle(quiet), key=lambda extent: -extent.size)
+                up_to(_over_ceiling(heap), largest_first, quiet)
+            _dispose_spent(device)
+
+
+def tidy_if_free(device: Device) -> None:
+    """For destructors, which leave their work for later if the device is busy."""
+    with device.gate_if_free() as entered:
+        if not entered:
+            return
+        with driver.On(device.index):
+            device.tidy()
+    keep_under_ceilings(device)
