@@ -1,1 +1,80 @@
-"""A caching GPU memory allocator for CuPy."""
+"""A caching GPU memory allocator for CuPy. Adopt it with `allocator.install()`.
+
+Importing it changes nothing, and imports neither CuPy nor CUDA.
+"""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ._api.caching_pool import CachingPool
+    from ._api.graphs import Graph, capture
+    from ._api.inspection import (
+        dump_snapshot,
+        layout_key,
+        memory_snapshot,
+        memory_stats,
+        memory_summary,
+        record_history,
+        reset_peak_memory_stats,
+        track,
+    )
+    from ._api.installation import install, is_installed, uninstall
+    from ._api.memory import empty_cache, on_oom, record_stream
+    from ._api.named_pools import Pool, mempool, pools
+    from ._errors import CacheLimitError, FragmentationError
+    from ._inspect.stats import MemoryStats
+    from ._out_of_memory import OutOfMemoryError
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "_api.caching_pool": "CachingPool",
+    "_api.graphs": "Graph capture",
+    "_api.inspection": "dump_snapshot layout_key memory_snapshot memory_stats memory_summary "
+    "record_history reset_peak_memory_stats track",
+    "_api.installation": "install is_installed uninstall",
+    "_api.memory": "empty_cache on_oom record_stream",
+    "_api.named_pools": "Pool mempool pools",
+    "_errors": "CacheLimitError FragmentationError",
+    "_inspect.stats": "MemoryStats",
+    "_out_of_memory": "OutOfMemoryError",
+}
+__all__ = [
+    "CacheLimitError",
+    "CachingPool",
+    "FragmentationError",
+    "Graph",
+    "MemoryStats",
+    "OutOfMemoryError",
+    "Pool",
+    "capture",
+    "dump_snapshot",
+    "empty_cache",
+    "install",
+    "is_installed",
+    "layout_key",
+    "memory_snapshot",
+    "memory_stats",
+    "memory_summary",
+    "mempool",
+    "on_oom",
+    "pools",
+    "record_history",
+    "record_stream",
+    "reset_peak_memory_stats",
+    "track",
+    "uninstall",
+]
+
+
+def __getattr__(name: str) -> object:
+    from importlib import import_module
+
+    for module, names in _HOMES.items():
+        if name in names.split():
+            value = globals()[name] = getattr(import_module(f".{module}", __name__), name)
+            return value
+    raise AttributeError(f"module 'allocator' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,68 @@
+"""The drop-in for `cupy.cuda.MemoryPool`."""
+
+import weakref
+from typing import Any
+
+from .. import _core
+from .._backing.libraries import cupy, libcuda
+from .._backing.memory import RawAllocator
+from .._inspect.stats import up_to_date_heaps
+from .._options import Options, conf_from_environment, limit_from_environment, parse_options
+from .._pools import growth, lifetime
+from .._pools.heap import Heap
+from .._pools.ledger import Ledger
+from .._pools.pool import Allocator, require_native_backing
+from .cupy_methods import CuPyPoolMethods
+
+_MemoryPool: Any = cupy.cuda.MemoryPool
+
+
+class CachingPool(CuPyPoolMethods, _MemoryPool):  # type: ignore[misc]
+    """A caching allocator that is a `cupy.cuda.MemoryPool`. Making one does not start CUDA.
+
+    `allocator` is where segments come from, such as `cupy.cuda.malloc_managed`. The options are
+    those of `install()`. CuPy's methods cover all its named pools on the current device.
+    """
+
+    __module__ = "allocator"
+
+    def __init__(self, allocator: RawAllocator | None = None, **options: object) -> None:
+        if allocator is not None and not callable(allocator):
+            raise TypeError(
+                f"allocator must be a function from a size to memory, not {allocator!r}"
+            )
+        given, configured = parse_options(options), conf_from_environment()
+        if allocator is not None:
+            configured.pop("expandable", None)  # a setting for the whole process cannot mean this
+        chosen = configured | given
+        self._limit_was_given = "limit" in chosen
+        if not self._limit_was_given:
+            chosen["limit"] = limit_from_environment()
+        require_native_backing(Options(**chosen), allocator)
+        libcuda()
+
+        super().__init__(allocator)
+        self._state = Allocator(
+            allocator, Options(**chosen), growth.serve, lifetime.forget_if_empty
+        )
+        lifetime.reopen(self._state)
+        weakref.finalize(self, lifetime.abandon, self._state).atexit = False
+        self._malloc = _core.Malloc(self, self._state.default.router)
+        if type(self).malloc is CachingPool.malloc:
+            self.__dict__["malloc"] = self._malloc  # so that `pool.malloc` is the C callable itself
+
+    def malloc(self, size: int) -> Any:
+        """A `cupy.cuda.MemoryPointer` to `size` bytes, rounded up to a multiple of 512."""
+        return self._malloc(size)
+
+    def _heaps(self, device: int) -> list[Heap]:
+        return up_to_date_heaps(self._state, device)
+
+    def _ledger(self, device: int) -> Ledger:
+        return self._state.settle_limit(device)
+
+    def _replaced_others(self) -> Allocator:
+        return self._state
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a CachingPool holds device memory, so it cannot be pickled or copied")

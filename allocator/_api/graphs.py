@@ -1,0 +1,164 @@
+"""Capturing CUDA graphs."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any
+
+from .._backing import driver
+from .._backing.events import Event
+from .._backing.libraries import cupy, runtime
+from .._pools import binding, captures, capturing, release
+from .._pools.captures import Capture
+from .._pools.device import get_device, is_dormant
+from .._pools.graph_memory import GraphMemory
+from .._pools.streams import key_of
+from .installation import installed, warn_if_displaced
+from .named_pools import Pool, mempool
+
+_MODES = ("global", "thread_local", "relaxed")  # in the order of CUDA's numbers
+
+
+class Graph:
+    """A captured graph, from `capture()`. Its memory is safe until it and its launches are gone."""
+
+    __module__ = "allocator"
+
+    def __init__(self, capture: Capture, shares_memory: bool) -> None:
+        self._graph: Any = None
+        self._capture: Capture | None = capture
+        self._shares_memory = shares_memory
+        self._unusable = "the graph is still being captured"
+
+    def launch(self, stream: Any = None) -> None:
+        """Queue it on a stream, by default the current one."""
+        graph, capture = self._require_ready(), self._require_capture()
+        stream = cupy.cuda.get_current_stream() if stream is None else stream
+        if self._shares_memory:
+            capture.memory.launch_in_turn(graph, stream, capturing.device_of(stream).index)
+        else:
+            graph.launch(stream)
+
+    def upload(self, stream: Any = None) -> None:
+        self._require_ready().upload(stream)
+
+    def debug_dot_str(self, flags: int = 0) -> str:
+        return str(self._require_ready().debug_dot_str(flags))
+
+    def keep(self, *objects: object) -> None:
+        """Keep objects, such as its inputs, alive until the graph and its launches are gone."""
+        self._require_capture().keep(*objects)
+
+    def close(self) -> None:
+        """Destroy it. Its memory comes back when its last launch has finished."""
+        if self._graph is None and self._capture is not None:
+            raise RuntimeError(self._unusable)
+        self._destroy("the graph is closed")
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self._destroy("the graph is gone")
+
+    def _destroy(self, reason: str) -> None:
+        capture, self._capture = self._capture, None
+        if capture is None:
+            return
+        self._unusable = reason
+        # Destroying a graph would break any capture that is open, so the device picks the moment.
+        device = get_device(capture.device)
+        device.discarded.append(self._graph)
+        self._graph = None
+        if not is_dormant():
+            release.tidy_if_free(device)
+
+    def _require_ready(self) -> Any:
+        graph = self._graph
+        if graph is None:
+            raise RuntimeError(self._unusable)
+        return graph
+
+    def _require_capture(self) -> Capture:
+        capture = self._capture
+        if capture is None:
+            raise RuntimeError(self._unusable)
+        return capture
+
+
+def capture(
+    stream: Any = None, pool: str | Pool | None = None, mode: int | str | None = None
+) -> AbstractContextManager[Graph]:
+    """Capture the work of a `with` block as a CUDA graph.
+
+    `stream` is current inside; by default it is a new non-blocking one. Graphs captured into the
+    same `pool` share their temporaries, so each one's outputs last until the pool's next launch.
+    `mode` is "relaxed" (the default), "thread_local", "global", or CuPy's constant for one.
+    """
+    installed("capture()")
+    if stream is not None and not hasattr(stream, "begin_capture"):
+        raise TypeError(f"stream must be a CuPy stream, not {stream!r}")
+    if not (pool is None or isinstance(pool, str | Pool)):
+        raise TypeError(f"pool must be a name or a Pool, not {pool!r}")
+    mode_number = _mode_number(mode)
+    warn_if_displaced()
+    return _capturing(stream, mempool(pool) if isinstance(pool, str) else pool, mode_number)
+
+
+def _mode_number(mode: object) -> int:
+    name = "relaxed" if mode is None else mode
+    for number, known in enumerate(_MODES):
+        if isinstance(name, str) and name.lower().replace("-", "_") == known:
+            return number
+        if isinstance(name, int) and not isinstance(name, bool) and name == number:
+            return number
+    raise ValueError(f"mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}")
+
+
+@contextmanager
+def _capturing(stream: Any, pool: Pool | None, mode: int) -> Iterator[Graph]:
+    installed("capture()")
+    binding.start()
+    stream = _stream_after_current() if stream is None else stream
+    with stream:
+        pass  # raises, before anything has begun, if it is another device's
+    with pool or nullcontext():
+        stream.begin_capture(mode)
+        graph = None
+        try:
+            graph = _new_graph(stream, pool)
+            with stream:
+                yield graph
+        except BaseException:
+            with suppress(RuntimeError), driver.Relaxed():  # the program's own error comes first
+                stream.end_capture()
+            if graph:
+                graph._destroy("the capture failed, so there is no graph")
+            raise
+        try:
+            with driver.Relaxed():
+                graph._graph = stream.end_capture()
+        except BaseException:
+            graph._destroy("the capture failed, so there is no graph")
+            raise
+
+
+def _stream_after_current() -> Any:
+    device = get_device(runtime.getDevice())
+    with device.gate, driver.On(device.index):
+        stream = cupy.cuda.Stream(non_blocking=True)
+        current = cupy.cuda.get_current_stream().ptr
+        # Waiting for a capturing stream would join its capture.
+        if not (driver.capture_on(current) if key_of(current) else device.capture_is_open()):
+            event = Event(device.index, current)
+            runtime.streamWaitEvent(stream.ptr, event.handle)
+    return stream
+
+
+def _new_graph(stream: Any, pool: Pool | None) -> Graph:
+    device = capturing.device_of(stream)
+    with device.gate:
+        capture = captures.on_stream(device.index, key_of(stream.ptr))
+        if capture is None:
+            raise RuntimeError("the capture was invalidated as it began")
+        if pool is not None:
+            pool._state.shared_graphs.setdefault(device.index, GraphMemory()).admit(capture)
+    return Graph(capture, shares_memory=pool is not None)

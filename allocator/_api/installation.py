@@ -1,0 +1,158 @@
+"""Making a CachingPool CuPy's default, and undoing that."""
+
+import warnings
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from .._backing.libraries import cupy
+from .._backing.memory import RawAllocator
+from .._options import parse_options
+from .._pools import lifetime, release
+from .._pools.pool import Allocator, lock
+
+if TYPE_CHECKING:
+    from .caching_pool import CachingPool
+
+
+@dataclass
+class _Installation:
+    pool: "CachingPool"
+    previous_pool: Any
+    previous_malloc: Any
+    warned: bool = False
+
+
+_current: _Installation | None = None
+_latest: list[Allocator] = []
+# The flags of `python -m allocator run`, while its installation is the only one so far.
+_launcher_options: dict[str, Any] | None = None
+
+
+def install(*, allocator: RawAllocator | None = None, **options: object) -> "CachingPool":
+    """Make a `CachingPool` the allocator of this process, and return it. It does not start CUDA.
+
+    Options: `limit`, `max_cache`, `release_before_grow`, `share_streams`, `expandable`,
+    `fail_on_cache_limit_hit` and `max_fragments`. With no `limit`, the old pool's limits carry
+    over. Calling it again returns the same pool, and raises if the options conflict.
+    """
+    from .caching_pool import CachingPool
+
+    global _current
+    _require_no_override("install")
+    options = _over_launcher_options(allocator, parse_options(options))
+    with lock():
+        if _current:
+            state = _current.pool._state
+            state.options.require_same(options, "the allocator is already installed")
+            if allocator is not None and allocator != state.raw:
+                raise ValueError("the allocator is already installed with another backing")
+            _make_default(_current.pool)
+            return _current.pool
+
+        pool = CachingPool(allocator, **options)
+        previous = _Installation(pool, cupy.get_default_memory_pool(), _global_malloc())
+        active = getattr(previous.previous_malloc, "__self__", None)
+        replaced = [
+            old
+            for old in dict.fromkeys((active, previous.previous_pool))
+            if isinstance(old, cupy.cuda.MemoryPool)
+        ]
+        pool._state.predecessors = [old for old in replaced if not isinstance(old, CachingPool)]
+        if replaced and not pool._limit_was_given:
+            pool._state.limit_source = replaced[0]
+        _make_default(pool)
+        _current = previous
+        _latest[:] = [pool._state]
+    for device in release.devices_in_use(pool._state):
+        release.release_predecessors(pool._state, device)
+    return pool
+
+
+def install_for_launcher(options: dict[str, Any]) -> None:
+    global _launcher_options
+    install(**options)
+    _launcher_options = options
+
+
+def _over_launcher_options(raw: RawAllocator | None, options: dict[str, Any]) -> dict[str, Any]:
+    """Options from code outrank flags, so the program's own first call replaces the launcher's."""
+    global _launcher_options
+    flags, _launcher_options = _launcher_options, None
+    state = installed_or_none()
+    if flags is None:
+        return options
+    if state and (raw is not None or state.options.updated(options) != state.options):
+        uninstall()
+    return flags | options
+
+
+def uninstall() -> None:
+    """Put back the allocator that `install()` replaced. Live arrays stay valid."""
+    global _current
+    with lock():
+        if _current is None:
+            return
+        _require_no_override("uninstall")
+        pool = _current.pool
+        if _global_malloc() == pool.malloc:
+            cupy.cuda.set_allocator(_current.previous_malloc)
+        if cupy.get_default_memory_pool() is pool:
+            cupy.load()._default_memory_pool = _current.previous_pool
+        _current = None
+    lifetime.close(pool._state)
+
+
+def is_installed() -> bool:
+    """Whether it is CuPy's allocator now. False if other code has since set another."""
+    current = _current
+    return current is not None and bool(_global_malloc() == current.pool.malloc)
+
+
+def installed_or_none() -> Allocator | None:
+    current = _current
+    return current.pool._state if current else None
+
+
+def last_installed() -> Allocator:
+    """For the launcher's summary, should the program have uninstalled it."""
+    return _latest[0]
+
+
+def installed(caller: str) -> Allocator:
+    state = installed_or_none()
+    if state is None:
+        raise RuntimeError(f"{caller} needs the allocator, which is not installed: call install()")
+    return state
+
+
+def warn_if_displaced() -> None:
+    current = _current
+    if current and not current.warned and not is_installed():
+        current.warned = True
+        warnings.warn(
+            f"other code has replaced the allocator with {_global_malloc()!r}, so pools and graph "
+            "protection do not apply; call allocator.install() again to put it back",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+def _make_default(pool: "CachingPool") -> None:
+    cupy.cuda.set_allocator(pool.malloc)
+    cupy.load()._default_memory_pool = pool
+
+
+def _require_no_override(caller: str) -> None:
+    if cupy.cuda.memory._get_thread_local_allocator() is not None:
+        raise RuntimeError(f"{caller}() cannot be called inside cupy.cuda.using_allocator()")
+
+
+def _global_malloc() -> Any:
+    """What `get_allocator` would say outside any `using_allocator`."""
+    memory = cupy.cuda.memory
+    override = memory._get_thread_local_allocator()
+    try:
+        memory._set_thread_local_allocator(None)
+        return memory.get_allocator()
+    finally:
+        memory._set_thread_local_allocator(override)

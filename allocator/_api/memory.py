@@ -1,0 +1,64 @@
+"""Acting on the installed allocator's memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .._backing.libraries import cupy
+from .._pools import binding, cross_stream, lifetime, release
+from .._pools.device import is_dormant
+from .arguments import stream_handle
+from .installation import installed, installed_or_none
+
+
+def empty_cache() -> None:
+    """Give idle memory back to the driver, on every device in use.
+
+    Inside a `mempool` context it does nothing, and nor does it on a device where a capture is open.
+    It leaves alone the pools that other contexts have open, and what graphs hold.
+    """
+    allocator = installed_or_none()
+    for each in [allocator] if allocator else lifetime.closed_allocators():
+        release.empty_cache(each)
+
+
+def record_stream(array: Any, stream: object) -> None:
+    """Keep an array's memory from reuse until the work queued on `stream` at its free is done.
+
+    `stream` is CuPy's, another library's, or an integer handle, which must stay valid until the
+    array is freed. Memory that is not from a `CachingPool` is ignored.
+    """
+    handle = stream_handle(stream)
+    if isinstance(array, cupy.ndarray):
+        array = array.data
+    memory = array.mem if isinstance(array, cupy.cuda.MemoryPointer) else array
+    if hasattr(memory, "_recorded_streams"):
+        if memory.ptr and not is_dormant():
+            binding.start()
+            cross_stream.record(memory, stream, handle)
+    elif not (isinstance(memory, cupy.cuda.BaseMemory) or hasattr(array, "__dlpack__")):
+        raise TypeError(f"expected an array or a MemoryPointer, not {type(array).__name__}")
+
+
+class CallbackHandle:
+    """What `on_oom()` returns."""
+
+    __module__ = "allocator"
+
+    def __init__(self, callbacks: dict[object, Callable[[], object]]) -> None:
+        self._callbacks = callbacks
+
+    def remove(self) -> None:
+        self._callbacks.pop(self, None)
+
+
+def on_oom(callback: Callable[[], object]) -> CallbackHandle:
+    """Call `callback()` before failing for lack of memory, and retry.
+
+    It is called once, and again for as long as it frees memory, ours or the device's.
+    """
+    if not callable(callback):
+        raise TypeError(f"callback must be callable with no arguments, not {callback!r}")
+    callbacks = installed("on_oom()").oom_callbacks
+    handle = CallbackHandle(callbacks)
+    callbacks[handle] = callback
+    return handle

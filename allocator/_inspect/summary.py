@@ -1,0 +1,85 @@
+"""The statistics as a table for people."""
+
+import html
+
+from .._pools.device import devices
+from .._pools.pool import Allocator
+from .._sizes import format_bytes
+from .._text import printable
+from .stats import MemoryStats, overall_stats, pool_stats, up_to_date_heaps
+
+_COLUMNS = {
+    "allocated": "allocated_bytes",
+    "peak": "peak_allocated_bytes",
+    "reserved": "reserved_bytes",
+    "peak reserved": "peak_reserved_bytes",
+    "cached": "cached_bytes",
+    "pending": "pending_bytes",
+    "graphs": "graph_bytes",
+}
+HEADER = ["pool", *_COLUMNS]
+
+
+class Table:
+    """One device's figures, as text."""
+
+    def __init__(self, allocator: Allocator, device: int) -> None:
+        closed = [heap.pool for heap in up_to_date_heaps(allocator, device) if heap.pool.closed]
+        pools = [allocator.default, *allocator.named.copy().values(), *closed]
+        total = overall_stats(allocator, device)
+        self.title = f"Device {device}"
+        self.rows = [
+            _row(printable(pool.name) + " (closed)" * pool.closed, pool_stats(pool, device))
+            for pool in pools
+        ]
+        if len(pools) > 1:
+            self.rows.append(_row("all pools", total))
+        self.footer = (
+            f"{total.allocations:,} live in {total.segments:,} segments, "
+            f"{format_bytes(total.fragmented_bytes)} fragmented; {total.hits:,} hits, "
+            f"{total.misses:,} misses, {total.device_allocs + total.device_frees:,} device calls, "
+            f"{total.ooms:,} out of memory"
+        )
+
+    def as_text(self) -> str:
+        rows = [HEADER, *self.rows]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+            for name, *cells in rows
+        ]
+        return "\n".join([self.title, lines[0], "-" * len(lines[0]), *lines[1:], self.footer])
+
+    def as_html(self) -> str:
+        def row(tag: str, cells: list[str]) -> str:
+            return "<tr>" + "".join(f"<{tag}>{html.escape(c)}</{tag}>" for c in cells) + "</tr>"
+
+        body = row("th", HEADER) + "".join(row("td", cells) for cells in self.rows)
+        return f"<table><caption>{self.title}</caption>{body}</table><p>{self.footer}</p>"
+
+
+def _row(name: str, stats: MemoryStats) -> list[str]:
+    return [name, *(format_bytes(getattr(stats, field)) for field in _COLUMNS.values())]
+
+
+def devices_used(allocator: Allocator) -> list[int]:
+    return sorted(index for index, device in devices.copy().items() if allocator.heaps(device))
+
+
+class Summary(str):
+    """Text that shows as itself at a prompt, and as a table in a notebook."""
+
+    __slots__ = ("_html",)
+    _html: str
+
+    @classmethod
+    def of(cls, tables: list[Table]) -> "Summary":
+        summary = cls("\n\n".join(table.as_text() for table in tables))
+        summary._html = "".join(table.as_html() for table in tables)
+        return summary
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return self._html
