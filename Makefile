@@ -1,0 +1,57 @@
+# Every target sets up what it needs in a virtual environment, with or without a GPU.
+
+PYTHON ?= python3
+VENV ?= .venv
+# The CuPy build that the installed driver can run; with no driver, either will do.
+CUDA ?= $(shell nvidia-smi 2>/dev/null | grep -q 'CUDA Version: 12' && echo cuda12x || echo cuda13x)
+# A GPU also needs NVIDIA's libraries, which the simulated device does without.
+TOOLKIT := $(if $(shell command -v nvidia-smi),'cupy-$(CUDA)[ctk]')
+
+BIN := $(VENV)/bin
+C_SOURCES := $(wildcard csrc/*/*.[ch])
+C_FILES := $(C_SOURCES) $(wildcard tests/*/*.c benchmarks/*.c benchmarks/*/*.c)
+
+.PHONY: demo test lint bench sanitize matrix install-check gpu-check clean
+
+demo: $(VENV)/.built
+	$(BIN)/python -m allocator demo
+
+test: $(VENV)/.built $(VENV)/.tools
+	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+lint: $(VENV)/.built $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+
+bench: $(VENV)/.built
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.memory $(if $(TRACES),--traces $(TRACES))
+
+sanitize: $(VENV)/.built $(VENV)/.tools
+	.ci/sanitize $(VENV)
+
+matrix:
+	.ci/matrix
+
+install-check: $(VENV)/.tools
+	.ci/install-check $(VENV) $(CUDA) $(FROM)
+
+gpu-check:
+	.ci/gpu-check $(PYTHON)
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info allocator/*.so allocator/sim/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.built: pyproject.toml $(C_SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$(CUDA)]' $(TOOLKIT)
+	touch $@
+
+$(VENV)/.tools: pyproject.toml | $(VENV)/.built
+	$(BIN)/python -m pip install --quiet --editable '.[$(CUDA),dev]'
+	touch $@

@@ -1,0 +1,119 @@
+"""Flags that several commands share."""
+
+import argparse
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from .._options import (
+    conf_from_environment,
+    is_switch_word,
+    limit_from_environment,
+    parse_conf,
+    parse_options,
+)
+from .._sizes import parse_bytes
+
+_SIZES = {
+    "limit": "most bytes reserved on a device, such as 8GiB or 80%%",
+    "max_cache": "most idle bytes kept",
+}
+_SWITCHES = {
+    "release_before_grow": "give back idle memory before passing the watermark (default: on)",
+    "share_streams": "let a stream use other streams' free memory (default: on)",
+    "expandable": "back pools with CUDA virtual memory",
+    "fail_on_cache_limit_hit": "raise where a request fits only if cache is released",
+}
+
+
+class UsageError(Exception):
+    """Something that the user can put right. It is shown as one line."""
+
+
+@contextmanager
+def as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    except OSError as error:
+        named = error.filename and error.strerror
+        raise UsageError(f"{error.filename}: {error.strerror}" if named else str(error)) from None
+
+
+def add_option_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("allocator options")
+    for name, about in _SIZES.items():
+        group.add_argument(_flag(name), metavar="SIZE", help=about)
+    for name, about in _SWITCHES.items():
+        group.add_argument(_flag(name), action=argparse.BooleanOptionalAction, help=about)
+    group.add_argument(
+        "--max-fragments", metavar="N", help="raise where a pool must grow with more free pieces"
+    )
+    group.add_argument(
+        "--conf",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="any options, as in CUPY_ALLOCATOR_CONF: 'limit:80%%,expandable:true'",
+    )
+
+
+def spell_out_switches(argv: list[str]) -> list[str]:
+    """Turn `--expandable=true` and `--expandable false`, which argparse refuses, into `--conf`."""
+    switches = {_flag(name): name for name in _SWITCHES}
+    spelled, rest = argv[:1], argv[1:]
+    while rest and not (argv[0] == "run" and _starts_program(rest[0], spelled[-1])):
+        argument = rest.pop(0)
+        flag, has_value, value = argument.partition("=")
+        if flag in switches and not has_value and rest and is_switch_word(rest[0]):
+            has_value, value = "=", rest.pop(0)
+        spelled.append(
+            f"--conf={switches[flag]}:{value}" if flag in switches and has_value else argument
+        )
+    return spelled + rest
+
+
+def _starts_program(argument: str, previous: str) -> bool:
+    is_switch = previous.replace("--no-", "--") in map(_flag, _SWITCHES)
+    is_value = previous.startswith("--") and "=" not in previous and not is_switch
+    return argument == "--" or not (is_value or argument.startswith("--"))
+
+
+def options_from(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The flags' options. The environment's are checked too, so that it fails before any work."""
+    flags = {name: getattr(arguments, name) for name in (*_SIZES, *_SWITCHES, "max_fragments")}
+    with as_usage_error():
+        options = parse_conf(",".join(arguments.conf))
+        options |= parse_options(
+            {name: value for name, value in flags.items() if value is not None}
+        )
+        if "limit" not in conf_from_environment() | options:
+            limit_from_environment()
+    return options
+
+
+def device_size(text: str, flag: str) -> int:
+    with as_usage_error():
+        size = parse_bytes(text, flag)
+    if not size:
+        raise UsageError(f"{flag} must be more than 0")
+    return size
+
+
+def output_path(text: str, *inputs: str) -> Path:
+    """Checked before the work begins, and made absolute in case the program changes directory."""
+    path = Path(text).absolute()
+    if path.is_dir():
+        raise UsageError(f"{text} is a directory")
+    if not path.parent.is_dir():
+        raise UsageError(f"{text}: there is no directory {path.parent}")
+    if path.exists() and any(os.path.exists(name) and path.samefile(name) for name in inputs):
+        raise UsageError(f"{text} is also an input, and would be overwritten")
+    return path
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

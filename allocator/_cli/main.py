@@ -1,0 +1,34 @@
+"""Choosing a command, and turning its failures into one line each."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from .._backing.libraries import NoDeviceError
+from .._text import printable
+from . import demo, doctor, replay, report, run
+from .arguments import UsageError, spell_out_switches
+
+_COMMANDS = {"demo": demo, "run": run, "replay": replay, "report": report, "doctor": doctor}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m allocator", description="A caching GPU memory allocator for CuPy."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in _COMMANDS.items():
+        about = (command.__doc__ or "").splitlines()[0]
+        command.add_arguments(
+            commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        )
+    arguments = parser.parse_args(spell_out_switches(list(sys.argv[1:] if argv is None else argv)))
+    try:
+        return int(_COMMANDS[arguments.command].main(arguments))
+    except (UsageError, NoDeviceError, ModuleNotFoundError) as error:
+        print(f"allocator: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,119 @@
+"""Replay traces on the simulated device: will this fit on a smaller GPU, and with which options?"""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from .._options import show
+from .._sizes import format_bytes
+from .._text import printable
+from . import console
+from .arguments import add_option_flags, as_usage_error, device_size, options_from
+
+if TYPE_CHECKING:
+    from .._replay.engine import PoolFactory
+    from .._replay.trace import Trace
+
+_Row = dict[str, Any]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "traces", nargs="+", metavar="TRACE", help="a CSV trace, an RMM log or a snapshot"
+    )
+    parser.add_argument(
+        "--smallest", action="store_true", help="find the smallest device that completes each"
+    )
+    parser.add_argument(
+        "--sim", metavar="SIZE", help="the device's size (default: too large to fill)"
+    )
+    parser.add_argument(
+        "--device", type=int, metavar="N", help="which device of a snapshot (default: the busiest)"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    add_option_flags(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from .._replay import engine
+    from .._replay.readers import read_trace
+
+    options = options_from(arguments)
+    memory = None if arguments.sim is None else device_size(arguments.sim, "--sim")
+    with as_usage_error():
+        traces = [read_trace(path, arguments.device) for path in arguments.traces]
+        engine.simulator().resize(memory or "1TiB")
+    pools = {"allocator": engine.our_pool(options), "cupy": engine.cupy_pool}
+
+    with console.progress_bar(len(pools) * sum(map(len, traces))) as update:
+        rows = [
+            _measure(trace, name, make_pool, memory, arguments.smallest, update)
+            for trace in traces
+            for name, make_pool in pools.items()
+        ]
+    if arguments.json:
+        shown = {name: v if isinstance(v, int | None) else show(v) for name, v in options.items()}
+        print(json.dumps({"simulated": True, "options": shown, "results": rows}, indent=2))
+    else:
+        _print(rows, arguments.smallest)
+    return 0
+
+
+def _measure(
+    trace: "Trace",
+    name: str,
+    make_pool: "PoolFactory",
+    memory: int | None,
+    smallest: bool,
+    update: Callable[[str, int], None],
+) -> _Row:
+    from .._replay import engine
+
+    label = f"{trace.name} on {name}"
+    outcome = engine.replay(trace, make_pool, memory, lambda events: update(label, events))
+    row = {
+        "trace": trace.name,
+        "allocator": name,
+        "events": len(trace),
+        "peak_live_bytes": trace.peak_live_bytes,
+        "peak_reserved_bytes": outcome.peak_reserved_bytes,
+        "reserved_ratio": outcome.peak_reserved_bytes / trace.peak_live_bytes,
+        "device_calls": outcome.device_calls,
+        "failed_at_event": outcome.failed_at_event,
+        "error": outcome.error,
+    }
+    if smallest:
+        size = engine.smallest_device(
+            trace, make_pool, lambda size: update(f"{label}: trying {format_bytes(size)}", 0)
+        )
+        row["smallest_device_bytes"] = size
+        row["smallest_device_ratio"] = size and size / trace.peak_live_bytes
+    return row
+
+
+def _print(rows: list[_Row], smallest: bool) -> None:
+    def size(row: _Row, key: str) -> str:
+        if row[key] is None:
+            return "none found"
+        return f"{format_bytes(row[key])} ({row[key] / row['peak_live_bytes']:.2f}x)"
+
+    def cells(row: _Row) -> list[str]:
+        failed = row["failed_at_event"]
+        return [
+            row["trace"],
+            row["allocator"],
+            format_bytes(row["peak_live_bytes"]),
+            f"fails at event {failed:,}" if failed else size(row, "peak_reserved_bytes"),
+            f"{row['device_calls']:,}",
+            *([size(row, "smallest_device_bytes")] if smallest else []),
+        ]
+
+    header = ["trace", "pool", "peak live", "peak reserved", "device calls"]
+    title = "Replayed on the simulated device, with all device work taken as finished"
+    header += ["smallest device"] * smallest
+    console.print_table(title, header, [cells(row) for row in rows], text_columns=2)
+    for row in rows:
+        if row["error"] and row["allocator"] == "allocator":
+            print(f"\n{printable(row['trace'])}: {row['error']}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""The checks behind `python -m allocator doctor`. They run in a process of their own."""

@@ -1,0 +1,119 @@
+"""The allocator's promises, each checked on the bytes in device memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .._api.graphs import capture
+from .._api.inspection import memory_stats
+from .._api.installation import install, uninstall
+from .._api.memory import empty_cache, record_stream
+from .._api.named_pools import mempool
+from .._backing import driver
+from .._backing.libraries import cupy, runtime
+from .._pools.fence import poll
+from .._sizes import MiB
+from .tools import Skipped, expect, expect_bytes, filled, stalled
+
+_SIZE = 16 * MiB
+
+
+@contextmanager
+def _installed(**options: object) -> Iterator[None]:
+    install(allocator=None, **{"limit": 0, **options})
+    try:
+        yield
+    finally:
+        runtime.deviceSynchronize()
+        uninstall()
+
+
+@_installed()
+def neighbours_keep_their_data() -> None:
+    arrays = {value: filled(value * 40_001, value) for value in range(1, 60)}
+    for value in range(1, 60, 2):
+        arrays[value] = filled(value * 30_001, value)
+    for value, array in arrays.items():
+        expect_bytes(array, value, "an array")
+
+
+def _read_while_dropped(recorded: bool) -> None:
+    reader, writer = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
+    source, copy = filled(_SIZE, 1), filled(_SIZE, 0)
+    spare = filled(_SIZE, 0)
+    runtime.deviceSynchronize()
+    with stalled(reader.ptr):
+        copy.data.copy_from_device_async(source.data, _SIZE, reader)
+        if recorded:
+            record_stream(source, reader)
+        del source, spare
+        with cupy.cuda.Stream.null if recorded else writer as stream:
+            later = [filled(_SIZE, 2), filled(_SIZE, 2)]
+            stream.synchronize()
+    runtime.deviceSynchronize()
+    expect_bytes(copy, 1, "what a second stream read")
+    expect_bytes(later[0], 2, "a later array")
+
+
+@_installed()
+def memory_changes_streams_only_behind_a_fence() -> None:
+    _read_while_dropped(recorded=False)
+
+
+@_installed()
+def a_recorded_stream_delays_reuse() -> None:
+    _read_while_dropped(recorded=True)
+
+
+@_installed(limit=4 * _SIZE)
+def a_pool_keeps_its_cache_and_its_limit() -> None:
+    with mempool("doctor") as pool:
+        filled(2 * _SIZE, 1)
+        empty_cache()
+        expect(pool.stats().cached_bytes == 2 * _SIZE, "empty_cache() acted inside a pool")
+        expect_bytes(filled(3 * _SIZE, 3), 3, "an array that needed the cache released")
+    expect(memory_stats().peak_reserved_bytes <= 4 * _SIZE, "the limit was passed")
+
+
+def _replay_a_graph() -> None:
+    output = filled(_SIZE, 0)
+    with capture(mode="global") as graph:
+        temporary = filled(_SIZE, 5)
+        output.data.copy_from_device_async(temporary.data, _SIZE)
+        del temporary
+        empty_cache()
+    bystander = filled(_SIZE, 7)
+    empty_cache()
+    graph.launch()
+    expect_bytes(output, 5, "the graph's output")
+    expect_bytes(bystander, 7, "an array made after the capture")
+    graph.close()
+    expect(poll(lambda: not memory_stats().graph_bytes, 5), "the graph's memory never came back")
+
+
+@_installed()
+def a_graph_keeps_its_memory() -> None:
+    _replay_a_graph()
+
+
+@_installed(expandable=True)
+def expandable_memory_moves_only_idle_pages() -> None:
+    if not driver.supports_virtual_memory(runtime.getDevice()):
+        raise Skipped("the device has no virtual memory management")
+    arrays = [filled(_SIZE, value) for value in range(8)]
+    del arrays[::2]
+    empty_cache()
+    expect(memory_stats().reserved_bytes == 4 * _SIZE, "idle pages did not go back")
+    expect_bytes(filled(3 * _SIZE, 9), 9, "an array across many pages")
+    for index, array in enumerate(arrays):
+        expect_bytes(array, 2 * index + 1, "an array beside unmapped pages")
+    _replay_a_graph()
+
+
+CHECKS = [
+    neighbours_keep_their_data,
+    memory_changes_streams_only_behind_a_fence,
+    a_recorded_stream_delays_reuse,
+    a_pool_keeps_its_cache_and_its_limit,
+    a_graph_keeps_its_memory,
+    expandable_memory_moves_only_idle_pages,
+]

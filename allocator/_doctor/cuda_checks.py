@@ -1,0 +1,159 @@
+"""The behaviours of CUDA that the allocator's design depends on."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from .._backing import driver
+from .._backing.events import Event
+from .._backing.libraries import cupy, runtime
+from .._backing.memory import Page
+from .._pools.fence import poll
+from .tools import Skipped, expect, stalled
+
+_WAIT = 5
+
+
+def _device() -> int:
+    return int(runtime.getDevice())
+
+
+def allocations_are_aligned() -> None:
+    blocks = [cupy.cuda.Memory(size) for size in (512, 1536, 2 << 20)]
+    expect(all(block.ptr % 256 == 0 for block in blocks), "an address is not a multiple of 256")
+
+
+def running_out_of_memory_is_not_sticky() -> None:
+    try:
+        cupy.cuda.Memory(4 * driver.total_bytes(_device()))
+    except runtime.CUDARuntimeError as error:
+        expect(error.status == driver.OUT_OF_MEMORY, f"the error was {error}")
+    else:
+        raise Skipped("this system lets a program allocate more than the device has")
+    cupy.cuda.Memory(512)
+
+
+def an_event_outlives_its_stream() -> None:
+    handle = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
+    with stalled(handle):
+        event = Event(_device(), handle)
+        runtime.streamDestroy(handle)
+        expect(not event.done(), "it was complete while the stream's work was not")
+    expect(poll(event.done, _WAIT), "it never completed")
+
+
+def the_legacy_stream_waits_for_per_thread_streams() -> None:
+    with stalled(driver.PER_THREAD_STREAM):
+        event = Event(_device(), driver.LEGACY_STREAM)
+        expect(not poll(event.done, 0.05), "an event there passed a per-thread stream's work")
+    expect(poll(event.done, _WAIT), "the event never completed")
+
+
+def stream_ids_do_not_repeat() -> None:
+    ids = set()
+    for _ in range(8):
+        stream = cupy.cuda.Stream()
+        ids.add(driver.stream_id(stream.ptr))
+        expect(driver.stream_device(stream.ptr) == _device(), "a stream is on the wrong device")
+        del stream
+    expect(len(ids) == 8, "two streams had the same id")
+
+
+def a_forked_stream_reports_its_capture() -> None:
+    origin, side = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
+    origin.begin_capture()
+    side.wait_event(origin.record())
+    keys = driver.capture_on(origin.ptr), driver.capture_on(side.ptr)
+    origin.wait_event(side.record())
+    origin.end_capture()
+    expect(keys[0] and keys[0] == keys[1], f"the capture ids were {keys}")
+    expect(not driver.capture_on(side.ptr), "it still reported one afterwards")
+
+
+def asking_the_legacy_stream_spares_a_capture() -> None:
+    stream = cupy.cuda.Stream()
+    stream.begin_capture()
+    reported = driver.blocking_stream_captures()
+    stream.end_capture()
+    expect(reported, "it did not report a blocking stream's capture")
+
+
+def relaxed_mode_spares_a_global_capture() -> None:
+    device, stream = _device(), cupy.cuda.Stream(non_blocking=True)
+    other = cupy.cuda.Stream(non_blocking=True)
+    earlier = Event(device, stream.ptr)
+
+    def grow() -> object:
+        with driver.On(device):
+            runtime.memGetInfo()
+            earlier.done()
+            Event(device, other.ptr).done()
+            driver.stream_id(other.ptr)
+            return cupy.cuda.Memory(2 << 20)
+
+    stream.begin_capture(runtime.streamCaptureModeGlobal)
+    try:
+        with ThreadPoolExecutor(1) as elsewhere:
+            held = [grow(), elsewhere.submit(grow).result()]
+    finally:
+        stream.end_capture()
+    held.clear()
+
+
+def a_user_object_lasts_as_long_as_the_launch() -> None:
+    stream, block = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Memory(512)
+    stream.begin_capture()
+    life = driver.watch_graph(stream.ptr)
+    runtime.memsetAsync(block.ptr, 1, 512, stream.ptr)
+    graph = stream.end_capture()
+    graph.upload(stream)
+    with stalled(stream.ptr):
+        graph.launch(stream)
+        del graph
+        expect(not poll(lambda: life.over, 0.05), "it ended while a launch was pending")
+    stream.synchronize()
+    expect(poll(lambda: life.over, _WAIT), "it never ended")
+
+
+def a_broken_capture_ends_its_user_object() -> None:
+    stream = cupy.cuda.Stream(non_blocking=True)
+    stream.begin_capture()
+    life = driver.watch_graph(stream.ptr)
+    for forbidden in stream.synchronize, stream.end_capture:
+        try:
+            forbidden()
+        except runtime.CUDARuntimeError:
+            continue
+        raise AssertionError("synchronising a capturing stream did not break its capture")
+    expect(poll(lambda: life.over, _WAIT), "it never ended")
+
+
+def pages_can_be_mapped_during_a_capture() -> None:
+    device = _device()
+    if not driver.supports_virtual_memory(device):
+        raise Skipped("the device has no virtual memory management")
+    size, stream = driver.page_granularity(device), cupy.cuda.Stream(non_blocking=True)
+    stream.begin_capture(runtime.streamCaptureModeGlobal)
+    try:
+        with driver.Relaxed():
+            page = Page(driver.reserve_addresses(size, size), size)
+            page.create(device)
+            page.map()
+            driver.grant_access(device, page.address, size)
+    finally:
+        stream.end_capture()
+    page.discard()
+    driver.free_addresses(page.address, size)
+
+
+CHECKS = [
+    allocations_are_aligned,
+    running_out_of_memory_is_not_sticky,
+    an_event_outlives_its_stream,
+    the_legacy_stream_waits_for_per_thread_streams,
+    stream_ids_do_not_repeat,
+    a_forked_stream_reports_its_capture,
+    asking_the_legacy_stream_spares_a_capture,
+    relaxed_mode_spares_a_global_capture,
+    a_user_object_lasts_as_long_as_the_launch,
+    a_broken_capture_ends_its_user_object,
+    pages_can_be_mapped_during_a_capture,
+]

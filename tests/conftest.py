@@ -1,0 +1,116 @@
+"""One suite for either device: a GPU where there is one, else the strict simulator."""
+
+import gc
+import os
+
+import hypothesis
+import pytest
+
+import allocator
+import allocator.sim
+from allocator._api.installation import installed_or_none
+from allocator._cli.devices import device_name, has_gpu
+from allocator._pools import binding
+from allocator._pools.device import devices
+
+SIMULATED_MEMORY = "8GiB"
+
+for variable in "CUPY_ALLOCATOR_CONF", "CUPY_GPU_MEMORY_LIMIT":
+    os.environ.pop(variable, None)
+if not allocator.sim.current() and not has_gpu():
+    allocator.sim.install(memory=SIMULATED_MEMORY, devices=2, strict=True)
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--public-constructors",
+        action="store_true",
+        help="run as if CuPy's insides had changed, through its public interface",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("public_constructors"):
+        binding._capsules = lambda: (None, None, None)
+
+
+def pytest_report_header(config):
+    device = "the simulated device, strict" if allocator.sim.current() else device_name()
+    path = "fast path" if binding.fast_path_is_on() else "CuPy's public constructors"
+    return f"device: {device}; {path}"
+
+
+def pytest_collection_modifyitems(items):
+    absent = "gpu" if allocator.sim.current() else "sim"
+    reason = {"gpu": "needs a real GPU", "sim": "needs the simulated device"}[absent]
+    for item in items:
+        if item.get_closest_marker(absent):
+            item.add_marker(pytest.mark.skip(reason=reason))
+    gc.collect()
+    gc.freeze()  # Recovery runs the collector, which need not walk the test modules every time.
+
+
+@pytest.fixture
+def sim():
+    return allocator.sim.current() or pytest.skip("needs the simulated device")
+
+
+@pytest.fixture(autouse=True)
+def clean_device():
+    """No test may break the CUDA contract or corrupt a heap."""
+    yield
+    simulator = allocator.sim.current()
+    if simulator:
+        simulator.clear_errors()
+        simulator.late_destructors = False
+        simulator.drain()
+        simulator.resize(SIMULATED_MEMORY)
+    heaps = [heap for device in devices.values() for heap in device.heaps]
+    for heap in heaps:
+        heap.account.check()
+    if heaps or installed_or_none():
+        allocator.record_history(False)
+        allocator.uninstall()
+        gc.collect()
+        allocator.empty_cache()
+    if simulator:
+        violations, simulator.violations[:] = list(simulator.violations), []
+        assert not violations
+
+
+@pytest.fixture(params=[False, True], ids=["segments", "expandable"])
+def expandable(request):
+    return request.param
+
+
+@pytest.fixture
+def pool():
+    return allocator.install()
+
+
+@pytest.fixture
+def any_pool(expandable):
+    """The installed pool, with each backing in turn."""
+    return allocator.install(expandable=expandable)
+
+
+@pytest.fixture
+def install_on():
+    """Installs on a device of some size. On a GPU, a limit stands in for the size."""
+
+    def install(size, **options):
+        if simulator := allocator.sim.current():
+            simulator.resize(size)
+            return allocator.install(**options)
+        return allocator.install(**{"limit": size, **options})
+
+    return install
