@@ -65,8 +65,10 @@ def sim():
 
 
 @pytest.fixture(autouse=True)
-def clean_device():
-    """No test may break the CUDA contract or corrupt a heap."""
+def clean_device(request):
+    """No test may break the CUDA contract, corrupt a heap, or leave memory behind."""
+    from tests.support import eventually  # which needs the device to have been chosen
+
     yield
     simulator = allocator.sim.current()
     if simulator:
@@ -85,6 +87,10 @@ def clean_device():
     if simulator:
         violations, simulator.violations[:] = list(simulator.violations), []
         assert not violations
+    if not request.session.testsfailed:  # A failure's traceback holds on to its arrays.
+        assert eventually(
+            lambda: allocator.empty_cache() or not any(d.heaps for d in devices.values())
+        )
 
 
 @pytest.fixture(params=[False, True], ids=["segments", "expandable"])
@@ -109,7 +115,7 @@ def install_on():
 
     def install(size, **options):
         if simulator := allocator.sim.current():
-            simulator.resize(size)
+            simulator.resize(simulator.devices[0].used_bytes + size)
             return allocator.install(**options)
         return allocator.install(**{"limit": size, **options})
 

@@ -115,6 +115,12 @@ class ForeignGraph:
         self._stream = stream.ptr
         runtime.streamBeginCapture(self._stream, mode)
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.end()
+
     def end(self):
         graph = runtime.streamEndCapture(self._stream)
         self._executable = runtime.graphInstantiate(graph)

@@ -66,7 +66,7 @@ def _make_cache_adoptable(device: Device, key: int) -> Fence | None:
     fence = device.try_fence(lane)
     if needed_to_fit and (fence := fence or device.start_fence(lane)):
         fence.seal()  # so that a capture that runs short can still wait for it
-    _release_unadoptable_pages(device)
+        _release_unadoptable_pages(device)
     return fence
 
 

@@ -26,7 +26,7 @@ class Recorder:
         if path.suffix.lower() == ".gz":
             self._file = self._files.enter_context(gzip.GzipFile(fileobj=self._file, mode="wb"))
         elif path.suffix.lower() == ".xz":
-            self._file = self._files.enter_context(lzma.LZMAFile(self._file, "wb"))
+            self._file = self._files.enter_context(lzma.LZMAFile(self._file, "wb"))  # noqa: SIM115
         self._process = os.getpid()
         self._writing = threading.Lock()
         self._rows = ["op,id,size,stream\n"]

@@ -1,0 +1,171 @@
+"""The C heap against the brute-force model. Its addresses are made up, and never touched."""
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from allocator import _core
+from allocator._pools import binding
+from allocator._pools.reach import ALL_CACHED, Reach
+from tests.support import GiB, KiB, MiB
+
+from .model import SMALL_MAX, Model, rounded
+
+SEGMENT_SLOTS = 64
+sizes = st.one_of(
+    st.integers(1, 4 * KiB),
+    st.sampled_from([512, 513, 64 * KiB, MiB - 1, MiB, MiB + 1, 2 * MiB, 4 * GiB, 2**44]),
+    st.integers(1, 6 * MiB),
+    st.integers(1, 2**45),
+)
+arena_numbers = st.integers(0, 2)
+choice = st.integers(0, 1000)
+
+
+@pytest.fixture(autouse=True)
+def bound():
+    binding.bind()
+    binding.start()
+
+
+class Placement(RuleBasedStateMachine):
+    @initialize(slots=st.permutations(range(SEGMENT_SLOTS)))
+    def begin(self, slots):
+        self.bases = [(slot + 1) * 2**50 + 256 for slot in slots]
+        self.account = _core.Account(0, 0, None, None)
+        self.arenas = [self.new_arena() for _ in range(3)]
+        self.current = [0, 1, 2]
+        self.segments, self.live, self.model = [], [], Model()
+
+    def new_arena(self):
+        return _core.Arena(self.account, _core.ARENA_STREAM)
+
+    @precondition(lambda self: len(self.segments) < SEGMENT_SLOTS)
+    @rule(size=sizes, times=st.integers(1, 4), arena=arena_numbers)
+    def add_segment(self, size, times, arena):
+        large, arena = rounded(size) > SMALL_MAX, self.current[arena]
+        size = rounded(size) * times if large else 2 * MiB
+        segment = _core.Segment(self.bases[len(self.segments)], size, large, None)
+        assert segment.add_to(self.arenas[arena])
+        self.segments.append(segment)
+        self.model.add_segment(size, large, arena)
+
+    @rule(size=sizes, count=st.integers(1, 8), arena=arena_numbers)
+    def take(self, size, count, arena):
+        arena = self.current[arena]
+        for _ in range(count):
+            pointer = self.arenas[arena].take(size, rounded(size) > SMALL_MAX, False, False)
+            piece = self.model.take(size, arena)
+            assert (pointer is None) == (piece is None)
+            if piece:
+                assert pointer.ptr == self.bases[piece.segment] + piece.offset
+                assert pointer.mem.size == piece.size
+                self.live.append((pointer, piece))
+
+    @precondition(lambda self: self.live)
+    @rule(which=st.lists(choice, min_size=1, max_size=5))
+    def free(self, which):
+        for index in which[: len(self.live)]:
+            self.model.free(self.live.pop(index % len(self.live))[1])
+
+    @rule(size=sizes, arena=arena_numbers)
+    def borrow(self, size, arena):
+        size, arena = rounded(size), self.current[arena]
+        reach = ALL_CACHED._replace(own=self.arenas[arena])
+        run = self.account.best_run(size, size > SMALL_MAX, reach)
+        found = run and (run[2], self.segments.index(run[0]), run[1])
+        assert found == self.model.best_run(size, size > SMALL_MAX)
+        if run:
+            assert run[0].assign(run[1], size, self.arenas[arena], reach)
+            self.model.assign(found[1], found[2], size, arena)
+
+    @rule(arena=arena_numbers)
+    def retire(self, arena):
+        old, heir = self.current[arena], self.current[arena - 1]
+        self.arenas[old].retire_into(self.arenas[heir])
+        self.model.retire(old, heir)
+        self.current[arena] = len(self.arenas)
+        self.arenas.append(self.new_arena())
+
+    @precondition(lambda self: self.segments)
+    @rule(which=choice)
+    def remove(self, which):
+        which %= len(self.segments)
+        removed = self.segments[which].remove(ALL_CACHED)
+        assert removed == (which in self.model.idle_segments())
+        if removed:
+            self.model.remove(which)
+
+    @invariant()
+    def agrees(self):
+        self.account.check()
+        (layout,), _, _ = _core.dump((self.account,), False)
+        blocks = sorted(
+            (self.segments.index(segment), offset, size, state == _core.BLOCK_FREE)
+            for segment, _, rows in layout
+            for offset, size, state, *_ in rows
+        )
+        assert blocks == [(p.segment, p.offset, p.size, p.free) for p in self.model.pieces]
+        idle = self.account.idle_segments(ALL_CACHED)
+        assert set(map(self.segments.index, idle)) == self.model.idle_segments()
+
+    def teardown(self):
+        if hasattr(self, "live"):
+            self.live.clear()
+            for segment in self.segments:
+                segment.remove(ALL_CACHED)
+            assert self.account.reserved == 0
+
+
+TestPlacement = Placement.TestCase
+TestPlacement.settings = settings(max_examples=120, stateful_step_count=60)
+
+
+@pytest.fixture
+def two_arenas():
+    """The first has a 2 MiB segment at address 4096."""
+    account = _core.Account(0, 0, None, None)
+    first, second = (_core.Arena(account, _core.ARENA_STREAM, stream) for stream in (10, 20))
+    segment = _core.Segment(4096, 2 * MiB, False, None)
+    segment.add_to(first)
+    yield account, segment, first, second
+    assert segment.remove(ALL_CACHED)
+
+
+def take(arena, size):
+    return arena.take(size, False, False, False)
+
+
+def test_the_best_fit_is_the_smallest_hole_and_then_the_first(two_arenas):
+    _, _, arena, _ = two_arenas
+    blocks = [take(arena, size) for size in (2048, 1, 1024, 1, 1024, 1)]
+    assert [block.ptr - 4096 for block in blocks] == [0, 2048, 2560, 3584, 4096, 5120]
+    del blocks[::2]
+    again = [take(arena, size) for size in (1000, 1000, 1000, 1000, 1000)]
+    assert [block.ptr - 4096 for block in again] == [2560, 4096, 0, 1024, 5632]
+
+
+def test_a_block_leaves_its_arena_only_if_it_was_freed_before_the_fence(two_arenas):
+    account, segment, first, second = two_arenas
+    early, wall, late, rest = (take(first, size) for size in (MiB // 2, 512, MiB // 2, MiB - 512))
+    del early
+    reach = Reach(fenced=_core.tick(), own=second)
+    del late
+    assert account.bytes_within(reach) == MiB // 2
+    assert not segment.assign(MiB // 2 + 512, 512, second, reach)
+    del wall  # Merged with later frees, the early block is out of reach too.
+    assert account.bytes_within(reach) == 0
+    assert rest.ptr == 4096 + MiB + 512
+
+
+def test_a_block_that_was_live_when_a_graph_was_captured_is_pinned_until_it_is_gone(two_arenas):
+    account, _, first, _ = two_arenas
+    blocks = [take(first, MiB), take(first, 512)]
+    pin = _core.pin_live_blocks()
+    later = take(first, 512)
+    del blocks[0], later
+    unpinned = ALL_CACHED._replace(pinned=False)
+    assert account.bytes_within(unpinned) == MiB - 512
+    _core.unpin_blocks(pin)
+    assert account.bytes_within(unpinned) == 2 * MiB - 512
