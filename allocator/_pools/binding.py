@@ -1,6 +1,11 @@
 """Connecting the C extension to CuPy and to the driver, once per process."""
 
+import _thread
+import gc
 import importlib
+import os
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from .. import _core
@@ -33,7 +38,9 @@ def bind() -> None:
             hooks.free,
             cross_stream.on_parked,
             lambda heap: release.keep_under_ceilings(heap.device),
+            os.path.dirname(__file__),
         )
+        default_stream = _stream_backend().get_default_stream_ptr()
         block_type, _fast_path = _core.bind_cupy(
             cuda.BaseMemory,
             cuda.MemoryPointer,
@@ -41,6 +48,8 @@ def bind() -> None:
             runtime.getDevice,
             lambda device: cuda.get_current_stream(device).ptr,
             cuda.memory_hook.get_memory_hooks,
+            _stream_list_finder(),
+            driver.PER_THREAD_STREAM * (default_stream == driver.PER_THREAD_STREAM),
         )
         for name, getter in _BLOCK_PROPERTIES.items():
             setattr(block_type, name, property(getter))
@@ -52,6 +61,27 @@ def start() -> None:
         driver.start()
         _core.bind_driver(*driver.fast_path_entry_points())
         _started = True
+
+
+def _stream_backend() -> Any:
+    return importlib.import_module("cupy_backends.cuda.stream")
+
+
+def _stream_list_finder() -> Callable[[], object]:
+    """CuPy keeps each thread's current streams in a list that only the collector can see."""
+    holder_type = getattr(_stream_backend(), "_ThreadLocal", None)
+    candidates = [weakref.ref(found) for found in gc.get_objects() if type(found) is _thread._local]
+
+    def find() -> object:
+        for candidate in candidates:
+            holder = getattr(candidate(), "tls", None)
+            lists = [part for part in gc.get_referents(holder) if type(part) is list]
+            if type(holder) is holder_type and len(lists) == 1:
+                handles = [handle for handle in lists[0] if type(handle) is int]
+                return lists[0] if len(handles) == len(lists[0]) == driver.device_count() else None
+        return None
+
+    return find
 
 
 def _capsules() -> tuple[object, object, object]:

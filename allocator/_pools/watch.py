@@ -108,8 +108,8 @@ def _drop_stream(
 
 
 def _switch_stream(original: _Method, stream: Any, *arguments: Any) -> Any:
-    _core.stream_changed()
     result = original(stream, *arguments)
+    _core.stream_changed()
     if captures.open_now():
         captures.close_left_behind(lambda device: get_device(device).streams.owned)
     return result

@@ -102,9 +102,8 @@ static bool graph_may_use(const Block *block, uint64_t capture)
 
 void block_drop(Block *block)
 {
-    AccountObject *account = ACCOUNT_OBJECT(block->segment->account);
-    bool on_legacy_stream = this_thread.legacy_device == account->device + 1;
-    uint64_t capture = on_legacy_stream ? 0 : cupy_current_capture(account->device);
+    AccountObject *account = ACCOUNT_OBJECT(block->arena->account);
+    uint64_t capture = cupy_current_capture(account->device);
 
     core_lock();
     log_block(ACTION_FREE_REQUESTED, block);

@@ -61,7 +61,8 @@ typedef struct {
 
 typedef struct {
     int64_t serial;    /* never reused, unlike a thread id; 0 until first asked for */
-    int legacy_device; /* one more than a device where the legacy stream is known to be current */
+    bool active;       /* it has allocated or switched streams, so it is not the driver's own */
+    PyObject *streams; /* CuPy's list of this thread's current streams, if that could be found */
 } ThreadState;
 
 typedef struct {
@@ -83,6 +84,7 @@ typedef struct {
     size_t open_capture_count;
     int64_t last_thread;
     PyObject *scope_variable;
+    PyObject *own_folder; /* where the slow path's source files are */
     PyObject *on_hooked_malloc, *on_hooked_free, *on_parked, *on_surplus;
     PyTypeObject *account_type, *arena_type, *segment_type, *parked_type, *router_type, *scope_type,
         *malloc_type, *life_type, *block_type;

@@ -29,7 +29,9 @@ static struct {
     int (*device)(int skip_dispatch);
     intptr_t (*stream_on)(int device); /* from CuPy 14, where it saves asking for the device */
     intptr_t (*stream)(void);
-    PyObject *public_device, *public_stream, *get_hooks;
+    intptr_t default_stream;
+    bool lists_are_wrong;
+    PyObject *public_device, *public_stream, *get_hooks, *find_stream_list;
     int (*capture_info)(void *stream, int *status, uint64_t *id, void *, void *, void *);
     int (*stream_id)(void *stream, uint64_t *id);
 } cupy;
@@ -48,11 +50,54 @@ static inline int current_device(void)
     return (int)take_integer(PyObject_CallNoArgs(cupy.public_device));
 }
 
-static inline intptr_t current_stream(int device)
+static intptr_t ask_for_stream(int device)
 {
     if (LIKELY(cupy.direct))
         return cupy.stream_on ? cupy.stream_on(device) : cupy.stream();
     return take_integer(PyObject_CallFunction(cupy.public_stream, "i", device));
+}
+
+/* Asking CuPy for the stream costs as much as the whole heap, most of it to find a thread-local
+ * list. So each thread finds that list once, and then reads it as CuPy would. */
+static inline intptr_t read_stream(PyObject *streams, int device)
+{
+    intptr_t stream = PyLong_AsSsize_t(PyList_GET_ITEM(streams, device));
+    return stream ? stream : cupy.default_stream;
+}
+
+static void forget_stream_list(PyObject *capsule)
+{
+    PyObject *streams = PyCapsule_GetPointer(capsule, NULL);
+
+    if (this_thread.streams == streams)
+        this_thread = (ThreadState){this_thread.serial, false, NULL};
+    Py_DECREF(streams);
+}
+
+/* The list lives until Python's state for this thread is cleared, as CuPy's reference does. */
+static void activate_thread(void)
+{
+    PyObject *streams = NULL, *capsule = NULL, *state = PyThreadState_GetDict();
+
+    this_thread.active = true;
+    if (cupy.direct && !cupy.lists_are_wrong && state)
+        streams = PyObject_CallNoArgs(cupy.find_stream_list);
+    if (streams && PyList_CheckExact(streams))
+        capsule = PyCapsule_New(streams, NULL, forget_stream_list);
+    if (!capsule)
+        Py_XDECREF(streams);
+    else if (PyDict_SetItemString(state, "allocator.streams", capsule) == 0)
+        this_thread.streams = streams;
+    Py_XDECREF(capsule);
+}
+
+static __attribute__((noinline)) intptr_t stream_without_list(int device)
+{
+    intptr_t stream = ask_for_stream(device);
+
+    if (stream != -1 && !this_thread.active)
+        activate_thread();
+    return PyErr_Occurred() ? -1 : stream;
 }
 
 /* Through the driver's own pointer: CuPy's wrapper would drop the GIL, which costs a whole switch
@@ -71,33 +116,43 @@ static uint64_t capture_on(intptr_t stream)
 bool cupy_current_place(Place *place)
 {
     int device = current_device();
-    intptr_t stream = device < 0 ? -1 : current_stream(device);
 
+    if (UNLIKELY(device < 0))
+        return false;
+    PyObject *streams = this_thread.streams;
+    intptr_t stream = LIKELY(streams) ? read_stream(streams, device) : stream_without_list(device);
     if (UNLIKELY(stream == -1))
         return false;
-    if (stream <= STREAM_LEGACY) {
+    if (stream <= STREAM_LEGACY)
         *place = (Place){device, 0, 0};
-        this_thread.legacy_device = device + 1;
-    } else {
-        int64_t key = stream == STREAM_PER_THREAD ? -thread_serial() : stream;
-        *place = (Place){device, key, capture_on(stream)};
-        this_thread.legacy_device = 0;
-    }
+    else if (stream == STREAM_PER_THREAD)
+        *place = (Place){device, -thread_serial(), capture_on(stream)};
+    else
+        *place = (Place){device, stream, capture_on(stream)};
     return true;
+}
+
+static __attribute__((noinline)) intptr_t stream_for_destructor(int device)
+{
+    PyObject *type, *value, *traceback;
+
+    /* A thread that has done nothing yet may be running a host function, which must not call CUDA.
+     */
+    if (!this_thread.active || !python_reachable())
+        return 0;
+    PyErr_Fetch(&type, &value, &traceback);
+    intptr_t stream = ask_for_stream(device);
+    PyErr_Restore(type, value, traceback);
+    return stream;
 }
 
 uint64_t cupy_current_capture(int device)
 {
-    PyObject *type = NULL, *value = NULL, *traceback = NULL;
+    PyObject *streams = this_thread.streams;
+    intptr_t stream =
+        LIKELY(streams) ? read_stream(streams, device) : stream_for_destructor(device);
 
-    if (!python_reachable())
-        return 0;
-    if (UNLIKELY(PyErr_Occurred()))
-        PyErr_Fetch(&type, &value, &traceback);
-    intptr_t stream = current_stream(device);
-    if (UNLIKELY(type || stream == -1))
-        PyErr_Restore(type, value, traceback);
-    return stream > STREAM_LEGACY ? capture_on(stream) : 0;
+    return stream > STREAM_LEGACY && python_reachable() ? capture_on(stream) : 0;
 }
 
 bool cupy_stream_has_id(int64_t stream, uint64_t expected)
@@ -234,9 +289,10 @@ static PyObject *bind_cupy(PyObject *UNUSED(module), PyObject *arguments)
 
     if (core.block_type)
         return PyErr_Format(PyExc_RuntimeError, "the allocator is already bound to CuPy");
-    if (!PyArg_ParseTuple(arguments, "O!O!(OOO)OOO", &PyType_Type, &cupy.base_type, &PyType_Type,
+    if (!PyArg_ParseTuple(arguments, "O!O!(OOO)OOOOn", &PyType_Type, &cupy.base_type, &PyType_Type,
                           &cupy.pointer_type, &device, &stream_on, &stream, &cupy.public_device,
-                          &cupy.public_stream, &cupy.get_hooks))
+                          &cupy.public_stream, &cupy.get_hooks, &cupy.find_stream_list,
+                          &cupy.default_stream))
         return NULL;
     Py_INCREF(arguments); /* keeps all of the above alive for good */
     cupy.device = exported(device, "int (int __pyx_skip_dispatch)");
@@ -287,10 +343,21 @@ static PyObject *current_place(PyObject *UNUSED(module), PyObject *UNUSED(nothin
                          (unsigned long long)place.capture);
 }
 
+/* Checks the shortcut at the one moment when it could go wrong, and returns the new stream's
+ * capture. */
 static PyObject *stream_changed(PyObject *UNUSED(module), PyObject *UNUSED(nothing))
 {
-    this_thread.legacy_device = 0;
-    Py_RETURN_NONE;
+    int device = current_device();
+    intptr_t stream = device < 0 ? -1 : stream_without_list(device);
+
+    if (stream == -1)
+        return NULL;
+    if (this_thread.streams && read_stream(this_thread.streams, device) != stream) {
+        cupy.lists_are_wrong = true;
+        this_thread.streams = NULL;
+    }
+    return PyLong_FromUnsignedLongLong(
+        stream > STREAM_LEGACY && cupy.capture_info ? capture_on(stream) : 0);
 }
 
 PyMethodDef cupy_functions[] = {

@@ -2,13 +2,21 @@
 
 #include <time.h>
 
+/* The slow path's frames are left out, so that a miss has the same stack as a hit. */
+static bool is_own(PyCodeObject *code)
+{
+    return core.own_folder &&
+           PyUnicode_Tailmatch(code->co_filename, core.own_folder, 0, PY_SSIZE_T_MAX, -1) > 0;
+}
+
 void backtrace_read(Backtrace *trace, int max_frames)
 {
     PyFrameObject *frame = PyThreadState_GetFrame(PyThreadState_Get());
 
-    for (trace->depth = 0; frame && trace->depth < max_frames; trace->depth++) {
+    for (trace->depth = 0; frame && trace->depth < max_frames;) {
         PyCodeObject *code = PyFrame_GetCode(frame);
-        trace->frames[trace->depth] = (Frame){code, PyFrame_GetLasti(frame)};
+        if (trace->depth || !is_own(code))
+            trace->frames[trace->depth++] = (Frame){code, PyFrame_GetLasti(frame)};
         Py_DECREF(code);
         Py_SETREF(frame, PyFrame_GetBack(frame));
     }

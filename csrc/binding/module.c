@@ -6,8 +6,8 @@ _Thread_local ThreadState this_thread;
 
 static PyObject *set_callbacks(PyObject *UNUSED(module), PyObject *arguments)
 {
-    if (!PyArg_ParseTuple(arguments, "OOOO", &core.on_hooked_malloc, &core.on_hooked_free,
-                          &core.on_parked, &core.on_surplus))
+    if (!PyArg_ParseTuple(arguments, "OOOOU", &core.on_hooked_malloc, &core.on_hooked_free,
+                          &core.on_parked, &core.on_surplus, &core.own_folder))
         return NULL;
     Py_INCREF(arguments); /* keeps them alive for good */
     Py_RETURN_NONE;

@@ -12,12 +12,11 @@ static inline void note_size(Account *account, uint64_t size)
     }
 }
 
-static inline bool wastes_segment(const Block *block, uint64_t size)
+static inline bool wastes_segment(const Arena *arena, const Block *block, uint64_t size)
 {
-    const Segment *segment = block->segment;
-    return UNLIKELY(block->size - size > segment->account->max_waste) &&
-           block->size == segment->size && !segment->splittable &&
-           block->arena->kind == ARENA_STREAM;
+    return UNLIKELY(block->size - size > arena->account->max_waste) &&
+           block->size == block->segment->size && !block->segment->splittable &&
+           arena->kind == ARENA_STREAM;
 }
 
 Block *heap_best_fit(const Arena *arena, SizeClass size_class, uint64_t requested)
@@ -34,7 +33,8 @@ Block *heap_take(Heap *heap, Arena *arena, SizeClass size_class, uint64_t reques
     if (size > HEAP_SMALL_MAX)
         note_size(arena->account, size);
     Block *block = heap_best_fit(arena, size_class, requested);
-    if (UNLIKELY(!block) || (thrifty && wastes_segment(block, size)) || !nodes_reserve(heap, 1))
+    if (UNLIKELY(!block) || (thrifty && wastes_segment(arena, block, size)) ||
+        !nodes_reserve(heap, 1))
         return NULL;
 
     FreeList *list = &arena->lists[size_class];

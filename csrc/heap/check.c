@@ -65,22 +65,39 @@ typedef struct {
     Recount *seen;
 } TreeWalk;
 
+static const char *check_listed(Block *const *link, TreeWalk *walk)
+{
+    const Block *block = *link;
+
+    REQUIRE(block->state == BLOCK_FREE, "a listed block is not free");
+    REQUIRE(block->link == link, "a listed block does not know its place");
+    REQUIRE(list_of(block) == walk->list && bin_of(block->size) == walk->bin,
+            "a block is in the wrong bin");
+    walk->seen->listed_blocks++;
+    return NULL;
+}
+
 static const char *check_tree(Block *const *link, uint64_t max_priority, TreeWalk *walk)
 {
     const Block *block = *link;
 
     if (!block)
         return NULL;
-    REQUIRE(block->state == BLOCK_FREE, "a listed block is not free");
-    REQUIRE(block->link == link, "a listed block does not know its place");
-    REQUIRE(list_of(block) == walk->list && bin_of(block->size) == walk->bin,
-            "a block is in the wrong bin");
+    REQUIRE_SOUND(check_listed(link, walk));
     REQUIRE(treap_priority(block) <= max_priority, "a bin is out of balance");
-    REQUIRE_SOUND(check_tree(&block->left, treap_priority(block), walk));
+    REQUIRE_SOUND(check_tree(&block->child[LESSER], treap_priority(block), walk));
     REQUIRE(!walk->previous || block_precedes(walk->previous, block), "a bin is out of order");
     walk->previous = block;
-    walk->seen->listed_blocks++;
-    return check_tree(&block->right, treap_priority(block), walk);
+    return check_tree(&block->child[GREATER], treap_priority(block), walk);
+}
+
+static const char *check_bin(const Bin *bin, TreeWalk *walk)
+{
+    for (Block *const *link = &bin->waiting; *link; link = &(*link)->child[GREATER]) {
+        REQUIRE_SOUND(check_listed(link, walk));
+        REQUIRE(!(*link)->child[LESSER], "a waiting list has a branch");
+    }
+    return check_tree(&bin->sorted, UINT64_MAX, walk);
 }
 
 static const char *check_list(const FreeList *list, Recount *seen)
@@ -88,10 +105,10 @@ static const char *check_list(const FreeList *list, Recount *seen)
     for (unsigned bin = 0; bin < BIN_COUNT; bin++) {
         uint64_t word = list->occupied[bin / 64];
         TreeWalk walk = {list, bin, NULL, seen};
-        REQUIRE((word >> bin % 64 & 1) == (list->bins[bin] != NULL) &&
+        REQUIRE((word >> bin % 64 & 1) == (list->bins[bin].sorted || list->bins[bin].waiting) &&
                     (list->occupied_words >> bin / 64 & 1) == (word != 0),
                 "the bitmap disagrees with the bins");
-        REQUIRE_SOUND(check_tree(&list->bins[bin], UINT64_MAX, &walk));
+        REQUIRE_SOUND(check_bin(&list->bins[bin], &walk));
     }
     return NULL;
 }

@@ -54,22 +54,23 @@ typedef enum {
 } ArenaKind;
 
 struct Block {
+    /* What a search and a merge read comes first, to share a cache line. */
     uint64_t size;
     uint64_t offset;
     uint32_t serial; /* the segment's, copied here to order blocks without a cache miss */
     uint32_t state;
+    Arena *arena;
     union {
         struct {
-            Block *left, *right, **link;
+            Block *child[2], **link;
         }; /* free: its place in a free list */
         struct {
             uint64_t requested;
             void *stack, *streams;
         }; /* otherwise; the pointers are the caller's, and start as NULL */
     };
-    Block *prev, *next;
     Segment *segment;
-    Arena *arena;
+    Block *prev, *next;
     Stamp used_since; /* start of the use that a graph may have captured, or HEAP_NEVER */
     Stamp freed_at;
 };

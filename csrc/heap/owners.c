@@ -111,7 +111,8 @@ void arena_retire(Heap *heap, Arena *arena, Arena *successor)
 {
     for (FreeList *list = arena->lists; list < arena->lists + CLASS_COUNT; list++) {
         for (unsigned bin; (bin = freelist_next_bin(list, 0)) < BIN_COUNT;) {
-            Block *block = list->bins[bin];
+            Block *block =
+                list->bins[bin].waiting ? list->bins[bin].waiting : list->bins[bin].sorted;
             freelist_remove(list, block);
             recount(block->segment, block->size, arena->idle_use, successor->idle_use);
             block_enlist(heap, block, successor);

@@ -48,7 +48,7 @@ typedef struct {
 
 static bool walk_tree(const Walk *walk, Block *block)
 {
-    for (; block; block = block->right) {
+    for (; block; block = block->child[GREATER]) {
         if (!block_within(walk->heap, block->prev, walk->reach)) {
             Run run = {block, 0};
             for (Block *part = block; block_within(walk->heap, part, walk->reach);
@@ -57,7 +57,7 @@ static bool walk_tree(const Walk *walk, Block *block)
             if (run.size && !walk->visit(run, walk->context))
                 return false;
         }
-        if (!walk_tree(walk, block->left))
+        if (!walk_tree(walk, block->child[LESSER]))
             return false;
     }
     return true;
@@ -73,7 +73,8 @@ bool heap_visit_runs(const Heap *heap, const Account *account, SizeClass size_cl
         if (!horizon(arena, reach))
             continue;
         for (unsigned bin = 0; (bin = freelist_next_bin(list, bin)) < BIN_COUNT; bin++)
-            if (!walk_tree(&walk, list->bins[bin]))
+            if (!walk_tree(&walk, list->bins[bin].sorted) ||
+                !walk_tree(&walk, list->bins[bin].waiting))
                 return false;
     }
     return true;

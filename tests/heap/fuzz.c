@@ -203,9 +203,9 @@ static void corrupt(void)
     EXPECT_NOTICED(rest->offset, 512);
     EXPECT_NOTICED(rest->prev, NULL);
     EXPECT_NOTICED(rest->serial, 99);
-    EXPECT_NOTICED(rest->left, used);
+    EXPECT_NOTICED(rest->child[LESSER], used);
     EXPECT_NOTICED(rest->arena, arenas[0][2]);
-    EXPECT_NOTICED(arena->lists->bins[bin_of(rest->size)], NULL);
+    EXPECT_NOTICED(arena->lists->bins[bin_of(rest->size)].waiting, NULL);
     EXPECT_NOTICED(arena->lists->occupied[0], 1);
     EXPECT_NOTICED(arena->lists->occupied_words, 0);
     EXPECT_NOTICED(segments[0].cached, 0);
