@@ -1,0 +1,94 @@
+"""How time and host memory grow with the number of live blocks, and with time."""
+
+import os
+import sys
+import time
+import tracemalloc
+from pathlib import Path
+
+import allocator
+from allocator._backing.libraries import cupy
+from allocator._cli import console
+from allocator._sizes import format_bytes
+
+from . import harness, speed
+from .harness import interleave, nanoseconds
+
+_SMALL_SIZES = 12  # up to 2**12 bytes, so that a million blocks fit any GPU
+
+
+def time_by_live_blocks(counts: list[int], rounds: int) -> None:
+    floor, rows = harness.floor_malloc(), []
+    for count in counts:
+        trials = {
+            name: speed.random_sizes(malloc, count, _SMALL_SIZES)
+            for name, malloc in speed.contenders(floor).items()
+        }
+        rows.append(speed.row(f"{count:,}", interleave(trials, rounds), []))
+    header = ["live blocks", speed.OURS, speed.CUPY, "speed over CuPy", "time over floor"]
+    console.print_table("Random sizes up to 4 KiB", header, rows)
+
+
+def bookkeeping(count: int) -> None:
+    """Host bytes per live block, beyond the two objects that CuPy needs from any allocator."""
+    pool, blocks = allocator.CachingPool(), [None] * count
+    pool.malloc(512)
+    tracemalloc.start()
+    for index in range(count):
+        blocks[index] = pool.malloc(512)
+    used = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    required = sys.getsizeof(blocks[0]) + sys.getsizeof(cupy.cuda.BaseMemory())
+    print(f"\nBookkeeping: {used / count - required:.0f} bytes a block, at {count:,} blocks")
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def host_memory_over_time(operations: int) -> None:
+    """An operation is an allocation or a free."""
+    trial = speed.random_sizes(allocator.CachingPool().malloc)
+    trials = operations // (2 * speed.CALLS)
+    for _ in range(trials // 20):
+        trial()
+    before = resident_bytes()
+    for _ in range(trials):
+        trial()
+    growth = format_bytes(resident_bytes() - before)
+    print(f"Host memory grew by {growth} over {operations:,} operations")
+
+
+def time_after_history(sizes: int, streams: int, rounds: int) -> None:
+    fresh, aged = allocator.CachingPool(), allocator.CachingPool()
+    for size in range(1, sizes + 1):
+        aged.malloc(size * 512)
+    best = interleave({pool: speed.one_size(pool.malloc) for pool in (fresh, aged)}, rounds)
+    print(f"A hit after {sizes:,} other sizes: {best[aged] / best[fresh]:.2f}x a fresh pool's")
+
+    kept, times = [], []
+    for _ in range(streams):
+        with cupy.cuda.Stream(non_blocking=True):
+            started = time.perf_counter()
+            kept.append(fresh.malloc(1024))
+            times.append(time.perf_counter() - started)
+    tenth = streams // 10
+    first, last = (sorted(part)[tenth // 2] for part in (times[:tenth], times[-tenth:]))
+    print(
+        f"A new stream's first miss: {nanoseconds(first)} at first, {nanoseconds(last)} after "
+        f"{streams:,} streams, which hold {format_bytes(fresh.total_bytes())}"
+    )
+
+
+def main() -> None:
+    quick = harness.parser(__doc__).parse_args().quick
+    harness.choose_device()
+    scale, rounds = (100, 2) if quick else (1, 15)
+    time_by_live_blocks([n for n in (10**3, 10**4, 10**5, 10**6) if n * scale <= 10**6], rounds)
+    bookkeeping(10**6 // scale)
+    host_memory_over_time(10**8 // scale)
+    time_after_history(10**5 // scale, 10**4 // scale, rounds)
+
+
+if __name__ == "__main__":
+    main()
