@@ -168,9 +168,9 @@ def in_threads(count, function):
     return [future.result() for future in futures]
 
 
-def run_command(*arguments, env=None, cwd=ROOT):
+def run_command(*arguments, env=None, cwd=ROOT, python=sys.executable):
     return subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        [python, *map(str, arguments)],
         env={**os.environ, "PYTHONPATH": str(ROOT), **(env or {})},
         cwd=cwd,
         capture_output=True,

@@ -65,7 +65,7 @@ def take_snapshot(allocator: Allocator) -> _Record:
             "pool_id": pool_ids.get(pool, (0, 0)),
         }
         if action in _ANNOTATIONS:
-            entry["name"] = _ANNOTATIONS[action]
+            entry["name"] = entry["user_metadata"] = _ANNOTATIONS[action]
         traces[device].append(entry)
 
     return {

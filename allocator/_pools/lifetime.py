@@ -41,6 +41,7 @@ def close(allocator: Allocator) -> None:
     """Give back what is idle now, and the rest as its arrays are freed."""
     for pool in allocator.named.copy().values():
         close_pool(pool)
+    allocator.oom_callbacks.clear()
     _mark_closed(allocator)
     for heap in allocator.default.heaps.copy().values():
         _shut(heap)

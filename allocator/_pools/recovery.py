@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .._backing import driver, memory
-from .._sizes import MiB
+from .._sizes import MiB, round_up
 from . import captures, release
 from .fence import poll
 from .heap import Heap
@@ -17,8 +17,8 @@ from .request import Request
 from .store import Plan
 
 _WAIT_FOR_OTHER_CAPTURE = 1.0
-# Freeing an allocation can return up to this much more than its size.
-_DEVICE_ROUNDING = 2 * MiB
+# Freeing an allocation can return more than its size, up to a whole page.
+_DEVICE_PAGE = 2 * MiB
 
 _this_thread = threading.local()
 
@@ -158,7 +158,9 @@ def _releasing_could_help(request: Request, plan: Plan, reach: Reach) -> bool:
         return False
     if plan.least > own.overall.room(own.overall.account) + ours:
         return False
-    gain = sum(extent.size + _DEVICE_ROUNDING for extents in idle.values() for extent in extents)
+    gain = sum(
+        round_up(extent.size, _DEVICE_PAGE) for extents in idle.values() for extent in extents
+    )
     gain += release.predecessors_hold_cache(allocator, request.device)
     return gain > 0 and (allocator.raw is not None or plan.least <= memory.free_bytes() + gain)
 

@@ -170,12 +170,12 @@ def test_methods_and_limits_are_per_device(pool):
 def test_emptying_the_cache_makes_no_context_on_an_unused_device():
     result = run_on_device("""
         from allocator._backing import driver
-        from tests.support import in_thread
+        from tests.support import in_thread, stats
         allocator.install()
         in_thread(lambda: cupy.cuda.Device(1).use() and cupy.empty(4_000_000, "uint8"))
         held = allocator.memory_stats(device=1).reserved_bytes
         allocator.empty_cache()
-        print(held > 0, allocator.memory_stats(device=1).reserved_bytes, allocator.memory_stats().segments)
+        print(held > 0, stats(device=1).reserved_bytes, stats().segments)
         print(driver.has_context(0), cupy.cuda.runtime.getDevice())
     """)
     assert result.split() == ["True", "0", "0", "False", "0"]

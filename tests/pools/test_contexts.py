@@ -188,9 +188,9 @@ def test_a_pools_limit_is_its_own_and_counts_toward_the_overall_one(pool):
     pool.set_limit(100 * MiB)
     with allocator.mempool("a", limit=64 * MiB):
         kept = empty(60 * MiB)
-        with pytest.raises(allocator.OutOfMemoryError, match="this pool's 64.00 MiB, which"):
+        with pytest.raises(allocator.OutOfMemoryError, match=r"this pool's 64\.00 MiB, which"):
             empty(10 * MiB)
-    with pytest.raises(allocator.OutOfMemoryError, match="the overall 100.00 MiB, which"):
+    with pytest.raises(allocator.OutOfMemoryError, match=r"the overall 100\.00 MiB, which"):
         empty(50 * MiB)
     assert pool.used_bytes() == kept.nbytes
 

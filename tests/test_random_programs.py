@@ -1,0 +1,292 @@
+"""Random programs that are correct on CuPy's rules, with every block stamped and checked.
+
+The simulator runs the newest work first, so memory that is reused too early gives wrong bytes.
+"""
+
+import itertools
+import os
+
+import cupy
+import hypothesis
+import pytest
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import allocator
+import allocator.sim
+from allocator._pools import captures, fence
+from allocator._pools.device import devices
+from tests.support import (
+    MiB,
+    copy,
+    empty,
+    new_stream,
+    run_on_device,
+    stamp,
+    stamp_of,
+    stats,
+    synchronize,
+)
+
+pytestmark = pytest.mark.sim
+
+POOLS = ["default", "a", "b"]
+sizes = st.sampled_from([512, 3000, MiB, 3 * MiB, 16 * MiB, 16 * MiB, 40 * MiB])
+pick = st.integers(0, 99)
+pool_names = st.sampled_from(POOLS)
+has_arrays = precondition(lambda self: self.arrays)
+has_graphs = precondition(lambda self: self.graphs)
+
+
+class Program(RuleBasedStateMachine):
+    @initialize(expandable=st.booleans(), max_cache=st.sampled_from([None, None, 24 * MiB]))
+    def begin(self, expandable, max_cache):
+        self.simulator = allocator.sim.current()
+        self.values = itertools.cycle(range(1, 256))
+        self.outside = cupy.cuda.MemoryPool()  # for results, which must not be at stake themselves
+        self.spare_results = [self.result_block() for _ in range(120)]
+        self.others_hold = self.simulator.used_bytes
+        self.installed = allocator.install(expandable=expandable, max_cache=max_cache)
+        self.streams = [cupy.cuda.Stream.null, cupy.cuda.Stream(), new_stream(), new_stream()]
+        self.arrays = []  # each with its value, and an event after its stamp
+        self.results = []  # each with the value that it must end up with
+        self.graphs = []
+        self.served = self.peak = 0
+
+    def result_block(self):
+        with cupy.cuda.using_allocator(self.outside.malloc):
+            return empty(512)
+
+    def new_array(self, size):
+        array = empty(size)
+        self.served += 1
+        self.peak = max(self.peak, stats().allocated_bytes)
+        value = next(self.values)
+        return stamp(array, value), value
+
+    def harm(self, what):
+        raise AssertionError(what)
+
+    def expect_stamp(self, array, value):
+        if stamp_of(array) != value:
+            self.harm("wrong bytes")
+
+    def expect_no_violation(self):
+        if self.simulator.violations:
+            self.harm(f"a violation: {self.simulator.violations}")
+
+    def stream(self, number):
+        return self.streams[number % len(self.streams)]
+
+    @rule(size=sizes, stream=pick, pool=pool_names)
+    def allocate(self, size, stream, pool):
+        with self.stream(stream) as current, allocator.mempool(pool):
+            self.arrays.append((*self.new_array(size), current.record()))
+
+    @has_arrays
+    @rule(which=pick)
+    def free(self, which):
+        del self.arrays[which % len(self.arrays)]
+
+    @has_arrays
+    @rule(which=pick, stream=pick, keep=st.booleans())
+    def read_on_another_stream(self, which, stream, keep):
+        which, reader = which % len(self.arrays), self.stream(stream)
+        array, value, written = self.arrays[which]
+        reader.wait_event(written)
+        self.results.append((copy(array, self.spare_results.pop(), reader), value))
+        allocator.record_stream(array, reader)
+        if not keep:
+            del self.arrays[which]
+
+    @rule(size=sizes, reader=pick, then=st.integers(2, 3), pool=pool_names)
+    def read_unrecorded_and_never_use_its_stream_again(self, size, reader, then, pool):
+        with allocator.mempool(pool):
+            with new_stream() as owner:
+                array, value = self.new_array(size)
+            owner.synchronize()
+            self.results.append((copy(array, self.spare_results.pop(), self.stream(reader)), value))
+            del array, owner
+            with self.streams[then]:
+                array, value = self.new_array(size)
+                self.expect_stamp(array, value)
+
+    @rule(which=st.integers(1, 3))
+    def replace_a_stream(self, which):
+        self.streams[which] = new_stream()
+
+    @rule(stream=pick)
+    def wait_for(self, stream):
+        self.stream(stream).synchronize()
+
+    @rule(
+        temporaries=st.lists(sizes, min_size=1, max_size=3),
+        how=st.sampled_from(["cupy", "ours", "shared"]),
+        pool=pool_names,
+        consumes=st.booleans(),
+    )
+    def capture(self, temporaries, how, pool, consumes):
+        inputs = [self.arrays.pop()] if consumes and self.arrays else []
+        for _, _, written in inputs:
+            written.synchronize()
+        outputs = []
+
+        def step():
+            while inputs:
+                array, value, _ = inputs.pop()
+                outputs.append((copy(array, self.spare_results.pop()), value))
+            for size in temporaries:
+                array, value = self.new_array(size)
+                outputs.append((copy(array, self.spare_results.pop()), value))
+                del array
+                allocator.empty_cache()
+
+        if len(self.spare_results) < 65:
+            return
+        with allocator.mempool(pool):
+            if how == "cupy":
+                with self.streams[2] as stream:
+                    stream.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
+                    step()
+                    graph = stream.end_capture()
+            else:
+                with allocator.capture(pool="b" if how == "shared" else None) as graph:
+                    step()
+        self.graphs.append((graph, outputs))
+
+    @has_graphs
+    @rule(which=pick, stream=pick, wait=st.booleans())
+    def launch(self, which, stream, wait):
+        graph, outputs = self.graphs[which % len(self.graphs)]
+        graph.launch(self.stream(stream))
+        self.results += outputs
+        if wait:
+            self.stream(stream).synchronize()
+
+    @has_graphs
+    @rule(which=pick)
+    def drop_a_graph(self, which):
+        del self.graphs[which % len(self.graphs)]
+
+    @rule(pool=st.sampled_from([None, *POOLS]), trim=st.booleans())
+    def empty_cache(self, pool, trim):
+        if pool is None:
+            allocator.empty_cache()
+            return
+        with allocator.mempool(pool) as named:
+            before = stats().device_frees
+            allocator.empty_cache()
+            assert stats().device_frees == before
+            if trim:
+                named.trim()
+
+    @rule()
+    def check_every_stamp(self):
+        synchronize()
+        for array, value, *_ in self.arrays + self.results:
+            self.expect_stamp(array, value)
+        self.results.clear()
+
+    @invariant()
+    def the_figures_agree_with_a_recount(self):
+        self.expect_no_violation()
+        for heap in devices[0].heaps:
+            heap.account.check()
+        segments = allocator.memory_snapshot()["segments"]
+        for name in None, *allocator.pools():
+            expected = recount([s for s in segments if name in (None, s["pool_name"])])
+            assert expected.items() <= stats(name).as_dict().items()
+        total = stats()
+        assert total.reserved_bytes == self.simulator.used_bytes - self.others_hold
+        assert total.reserved_bytes == self.installed.used_bytes() + self.installed.free_bytes()
+        assert (total.hits + total.misses, total.peak_allocated_bytes) == (self.served, self.peak)
+        assert total.peak_reserved_bytes >= total.reserved_bytes
+        assert (total.ooms, total.retries) == (0, 0)
+        assert self.installed._state.options.expandable or (
+            total.device_allocs - total.device_frees == total.segments
+        )
+
+    def teardown(self):
+        try:
+            if hasattr(self, "peak"):
+                self.expect_no_violation()
+                self.check_every_stamp()
+        finally:
+            for name in "arrays", "graphs", "results", "spare_results", "streams":
+                vars(self).pop(name, None)
+            allocator.uninstall()
+
+
+def recount(segments):
+    def kind(block):
+        if block.get("held_for_graph"):
+            return "graph"
+        return {"active_allocated": "allocated", "inactive": "cached"}.get(
+            block["state"], "pending"
+        )
+
+    def of_kind(wanted, among=segments):
+        return [block for segment in among for block in segment["blocks"] if kind(block) == wanted]
+
+    def total(blocks):
+        return sum(block["size"] for block in blocks)
+
+    for segment in segments:
+        ends = itertools.accumulate(
+            (b["size"] for b in segment["blocks"]), initial=segment["address"]
+        )
+        assert [block["address"] for block in segment["blocks"]] == list(ends)[:-1]
+    partly_used = [s for s in segments if any(kind(block) != "cached" for block in s["blocks"])]
+    return {
+        **{f"{k}_bytes": total(of_kind(k)) for k in ("allocated", "cached", "pending", "graph")},
+        "reserved_bytes": sum(segment["total_size"] for segment in segments),
+        "requested_bytes": sum(block["requested_size"] for block in of_kind("allocated")),
+        "fragmented_bytes": total(of_kind("cached", partly_used)),
+        "largest_free_bytes": max((block["size"] for block in of_kind("cached")), default=0),
+        "allocations": len(of_kind("allocated")),
+        "segments": len(segments),
+    }
+
+
+def run(program, examples):
+    phases = [hypothesis.Phase.generate]
+    settings = hypothesis.settings(
+        max_examples=examples, stateful_step_count=50, phases=phases, report_multiple_bugs=False
+    )
+    run_state_machine_as_test(program, settings=settings)
+
+
+def test_no_program_sees_wrong_bytes_or_wrong_figures():
+    run(Program, int(os.environ.get("FUZZ_ROUNDS", "100")))
+
+
+class StopsAtHarm(Program):
+    def harm(self, what):
+        print(what, flush=True)
+        os._exit(0)
+
+
+def without_graph_protection():
+    captures.Capture.gone = property(lambda capture: capture._pin is not None)
+
+
+def without_stream_ordering():
+    fence.Fence._events_done = lambda fence: True
+
+
+@pytest.mark.parametrize("switch_off", [without_graph_protection, without_stream_ordering])
+def test_it_has_teeth(switch_off):
+    harm = run_on_device(f"""
+        import sys, tests.conftest, {__name__} as programs
+        sys.unraisablehook = lambda _: None  # Violations are on record either way.
+        programs.{switch_off.__name__}()
+        programs.run(programs.StopsAtHarm, 100)
+    """)
+    assert harm.startswith(("wrong bytes", "a violation"))
