@@ -42,11 +42,12 @@ def on_parked(heap: Heap, parked: _core.Parked, uses: dict[object, StreamUse] | 
         _wait_for_stream(device, waiting, use)
     waiting.start()
 
+    def close_ended() -> None:
+        with driver.On(device.index):
+            captures.close_ended(device.index, device.streams.owned)
+
     if watching and not current:  # perhaps they have ended unseen
-        with device.gate_if_free() as entered:
-            if entered:
-                with driver.On(device.index):
-                    captures.close_ended(device.index, device.streams.owned)
+        device.if_free(close_ended)
 
 
 def _wait_for_stream(home: Device, waiting: Waiting, use: StreamUse) -> None:
@@ -55,12 +56,16 @@ def _wait_for_stream(home: Device, waiting: Waiting, use: StreamUse) -> None:
     device = get_device(use.device)
     nameable = use.key >= 0 or use.key == key_of(driver.PER_THREAD_STREAM)
     handle = handle_of(use.key)
-    with device.gate_if_free() as entered:
-        if entered and nameable:
-            with driver.On(device.index):
-                if not (driver.capture_on(handle) if use.key else device.capture_is_open()):
-                    home.pending.add(use.key, Event(device.index, handle), waiting)
-                    return
+
+    def await_event() -> bool:
+        with driver.On(device.index):
+            if driver.capture_on(handle) if use.key else device.capture_is_open():
+                return False
+            home.pending.add(use.key, Event(device.index, handle), waiting)
+            return True
+
+    if nameable and device.if_free(await_event):
+        return
     # An event would be captured, or would break a capture, or the device is busy.
     with driver.On(device.index):
         capture = captures.on_stream(device.index, use.key) if nameable else None

@@ -2,8 +2,8 @@
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from .. import _core
@@ -53,22 +53,28 @@ class Device:
         self.synced = 0
         # Objects whose destructors call CUDA, waiting for a moment when no capture is open.
         self.discarded: list[object] = []
-        self._handles_in_use = False
+        # Held while handles are in use, since a finalizer that allocates must not destroy a stream
+        # under the code it interrupted. Unlike a flag, a lock is let go whatever is raised.
+        self._using_handles: Any = threading.RLock()
         self._stalled: Fence | None = None
         self._timeouts = 0
         self._fences_to_skip = 0
 
-    @contextmanager
-    def gate_if_free(self) -> Iterator[bool]:
-        """For destructors, which may even have interrupted this thread's own use of the gate."""
-        entered = False
+    def if_free(self, step: Callable[[], object]) -> bool:
+        """Take a step under the gate, unless that is busy. True if it was taken and said so.
+
+        For destructors, which may even have interrupted this thread's own use of the gate.
+        """
+        if _dormant or self.gate._is_owned():
+            return False
         try:
-            if not _dormant and not self.gate._is_owned():
-                entered = self.gate.acquire(timeout=_DESTRUCTOR_PATIENCE)
-            yield entered
+            return bool(self.gate.acquire(timeout=_DESTRUCTOR_PATIENCE) and step())
         finally:
-            if entered:
+            # Any call before this one, even to ask whether it is held, could be interrupted.
+            try:  # noqa: SIM105
                 self.gate.release()
+            except RuntimeError:
+                pass
 
     def reach(self, lane: Lane | None = None) -> Reach:
         """The cache that is known to be out of use."""
@@ -83,7 +89,7 @@ class Device:
         return self.streams.lane(key, capturing=bool(key and driver.capture_on(handle_of(key))))
 
     def capture_is_open(self) -> bool:
-        with self._using_handles():
+        with self._using_handles:
             captures.close_ended(self.index, self.streams.owned)
             if any(capture.device == self.index for capture in captures.open_now()):
                 return True
@@ -94,9 +100,9 @@ class Device:
 
     def tidy(self) -> None:
         """Act on all that has ended since last time: captures, graphs, threads, streams, events."""
-        if self._handles_in_use:
+        if self._using_handles._is_owned():
             return
-        with self._using_handles():
+        with self._using_handles:
             self._abort_dropped_captures()
             captures.close_ended(self.index, self.streams.owned)
             self.discarded += captures.reap(self.index)
@@ -108,16 +114,6 @@ class Device:
                 self.streams.destroy_dropped()
             self.pending.poll(self.fenced, self.synced)
 
-    @contextmanager
-    def _using_handles(self) -> Iterator[None]:
-        """A finalizer that allocates must not destroy a stream under the code it interrupted."""
-        before = self._handles_in_use
-        try:
-            self._handles_in_use = True
-            yield
-        finally:
-            self._handles_in_use = before
-
     def _abort_dropped_captures(self) -> None:
         """End a capture whose stream the program has dropped, since nobody else now can."""
         for capture in captures.open_now():
@@ -128,13 +124,11 @@ class Device:
 
     def reap_graphs(self) -> None:
         """Take back the memory of graphs that are gone, without calling the driver."""
-        with self.gate_if_free() as entered:
-            if entered:
-                self.discarded += captures.reap(self.index)
+        self.if_free(lambda: self.discarded.extend(captures.reap(self.index)))
 
     def start_fence(self, *lanes: Lane) -> Fence | None:
         """None if a capture is open."""
-        with self.gate, driver.On(self.index), self._using_handles():
+        with self.gate, driver.On(self.index), self._using_handles:
             if self.capture_is_open():
                 return None
             return Fence(self, [self.current_lane(), *self.streams.own_thread_lanes(), *lanes])

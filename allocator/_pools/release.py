@@ -176,22 +176,17 @@ def keep_under_ceilings(device: Device) -> None:
     heaps = [heap for heap in device.heaps if _over_ceiling(heap) > 0 or _is_spent(heap)]
     if not heaps:
         return
-    with device.gate_if_free() as entered:
-        if not entered:
-            return
+
+    def fence_would_help() -> bool:
         with driver.On(device.index):
             if device.capture_is_open():
-                return
+                return False
             quiet = device.reach(device.current_lane())
-            helps = any(
+            return any(
                 total(heap.idle(quiet.after_fence())) > total(heap.idle(quiet)) for heap in heaps
             )
-    if helps:
-        device.try_fence()
 
-    with device.gate_if_free() as entered:
-        if not entered:
-            return
+    def release_surplus() -> None:
         with driver.On(device.index):
             if device.capture_is_open():
                 return
@@ -201,12 +196,18 @@ def keep_under_ceilings(device: Device) -> None:
                 up_to(_over_ceiling(heap), largest_first, quiet)
             _dispose_spent(device)
 
+    if device.if_free(fence_would_help):
+        device.try_fence()
+    device.if_free(release_surplus)
+
 
 def tidy_if_free(device: Device) -> None:
     """For destructors, which leave their work for later if the device is busy."""
-    with device.gate_if_free() as entered:
-        if not entered:
-            return
+
+    def tidy() -> bool:
         with driver.On(device.index):
             device.tidy()
-    keep_under_ceilings(device)
+        return True
+
+    if device.if_free(tidy):
+        keep_under_ceilings(device)
