@@ -139,9 +139,8 @@ class Expandable:
                 driver.grant_access(device, segment.address + offset, size)
                 segment.assign(offset, size, request.arena, _HOLES)
             for page in pages:
-                insort(self._ranges[segment], page, key=_address_of)
+                self._hold(segment, page)
             self._unsettled.clear()
-            self._heap.pool.count(device, "device_allocs", len(pages))
         finally:
             self._busy = False
 
@@ -187,7 +186,6 @@ class Expandable:
             released = segment.assign(offset, page.size, self._holes, reach)
             if released:
                 self._discard(segment, page)
-                self._heap.pool.count(self._heap.device.index, "device_frees")
             self._unsettled.clear()
         finally:
             self._busy = False
@@ -207,11 +205,16 @@ class Expandable:
         index = bisect_left(pages, page.address, key=_address_of)
         return index < len(pages) and pages[index] is page
 
+    def _hold(self, segment: _core.Segment, page: Page) -> None:
+        insort(self._ranges[segment], page, key=_address_of)
+        self._heap.pool.count(self._heap.device.index, "device_allocs")
+
     def _discard(self, segment: _core.Segment, page: Page) -> None:
         page.discard()
         if self._holds(segment, page):
             pages = self._ranges[segment]
             del pages[bisect_left(pages, page.address, key=_address_of)]
+            self._heap.pool.count(self._heap.device.index, "device_frees")
 
     def _settle(self) -> None:
         """Make the driver agree with the heap. No capture may be open."""
@@ -222,7 +225,7 @@ class Expandable:
             if any(start <= offset < start + size for start, size, _ in holes):
                 self._discard(segment, page)
             elif not self._holds(segment, page):
-                insort(self._ranges[segment], page, key=_address_of)
+                self._hold(segment, page)
             self._unsettled.pop()
 
 
