@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 from typing import Any
 
 from .. import _core
@@ -208,20 +209,42 @@ def free_addresses(address: int, size: int) -> None:
     _call(bindings.cuMemAddressFree, address, size)
 
 
-def create_page(device: int, size: int) -> Any:
-    return _call(bindings.cuMemCreate, size, _page_properties(device), 0)
+class Page:
+    """One handle of virtual memory. Each step is remembered, so that a failed one can be undone."""
 
+    __slots__ = ("_outcomes", "address", "size")
 
-def release_page(handle: Any) -> None:
-    _call(bindings.cuMemRelease, handle)
+    def __init__(self, address: int, size: int) -> None:
+        self.address = address
+        self.size = size
+        self._outcomes: dict[str, Any] = dict.fromkeys(("create", "map", "unmap", "release"))
 
+    def create(self, device: int) -> None:
+        self._take("create", bindings.cuMemCreate, self.size, _page_properties(device), 0)
 
-def map_page(address: int, size: int, handle: Any) -> None:
-    _call(bindings.cuMemMap, address, size, 0, handle, 0)
+    def map(self) -> None:
+        self._take("map", bindings.cuMemMap, self.address, self.size, 0, self._handle, 0)
 
+    def discard(self) -> None:
+        if self._took("map") and not self._took("unmap"):
+            self._take("unmap", bindings.cuMemUnmap, self.address, self.size)
+        if self._took("create") and not self._took("release"):
+            self._take("release", bindings.cuMemRelease, self._handle)
 
-def unmap_page(address: int, size: int) -> None:
-    _call(bindings.cuMemUnmap, address, size)
+    @property
+    def _handle(self) -> Any:
+        return self._outcomes["create"][1]
+
+    def _take(self, step: str, function: Any, *arguments: object) -> None:
+        # Ctrl-C during a call is raised as it returns, before an assignment could store its
+        # result. This calls and stores with no bytecode in between.
+        self._outcomes.update(zip([step], itertools.starmap(function, [arguments]), strict=True))
+        if not self._took(step):
+            raise runtime.CUDARuntimeError(int(self._outcomes[step][0]))
+
+    def _took(self, step: str) -> bool:
+        outcome = self._outcomes[step]
+        return outcome is not None and not outcome[0]
 
 
 def grant_access(device: int, address: int, size: int) -> None:

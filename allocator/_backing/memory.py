@@ -1,4 +1,4 @@
-"""Getting device memory: whole from CuPy's raw allocator, or page by page from the driver."""
+"""Getting whole allocations of device memory from CuPy's raw allocator."""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,30 +31,3 @@ def allocate_whole(raw: RawAllocator | None, size: int) -> Any:
 def free_bytes() -> int:
     """The current device's estimate."""
     return int(runtime.memGetInfo()[0])
-
-
-class Page:
-    """One handle of virtual memory. Each step is remembered, so that a failed one can be undone."""
-
-    __slots__ = ("_handle", "_mapped", "address", "size")
-
-    def __init__(self, address: int, size: int) -> None:
-        self.address = address
-        self.size = size
-        self._handle: Any = None
-        self._mapped = False
-
-    def create(self, device: int) -> None:
-        self._handle = driver.create_page(device, self.size)
-
-    def map(self) -> None:
-        driver.map_page(self.address, self.size, self._handle)
-        self._mapped = True
-
-    def discard(self) -> None:
-        if self._mapped:
-            driver.unmap_page(self.address, self.size)
-            self._mapped = False
-        if self._handle is not None:
-            driver.release_page(self._handle)
-            self._handle = None

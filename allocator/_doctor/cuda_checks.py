@@ -3,9 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from .._backing import driver
+from .._backing.driver import Page
 from .._backing.events import Event
 from .._backing.libraries import cupy, runtime
-from .._backing.memory import Page
 from .._pools.fence import poll
 from .tools import Skipped, expect, stalled
 

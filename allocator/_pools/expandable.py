@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from .. import _core
 from .._backing import driver, memory
-from .._backing.memory import Page
+from .._backing.driver import Page
 from .._sizes import GiB, MiB, round_up
 from . import hooks
 from .reach import NO_STREAM, Reach
