@@ -115,11 +115,11 @@ class Expandable:
         address = driver.reserve_addresses(size, self._granule)
         try:
             segment = _core.Segment(address, size, request.large, None)
-            segment.add_to(self._holes)
         except MemoryError:
             driver.free_addresses(address, size)
             raise
-        self._ranges[segment] = []
+        self._ranges[segment] = []  # first, so that the heap never has a range that this lacks
+        segment.add_to(self._holes)
 
     def _map(self, segment: _core.Segment, gaps: _Gaps, request: "Request") -> None:
         device, step = self._heap.device.index, self._page_size(segment.large)
@@ -158,7 +158,7 @@ class Expandable:
 
     def idle(self, reach: Reach) -> list[Extent]:
         """The pages of the longest free stretch first, from its end."""
-        if self._busy:
+        if not self.ready():
             return []
         found = []
         for segment, pages in self._ranges.items():
