@@ -24,9 +24,11 @@ class Graph:
 
     __module__ = "allocator"
 
+    _capture: Capture | None = None  # for the destructor, should the constructor be interrupted
+
     def __init__(self, capture: Capture, shares_memory: bool) -> None:
         self._graph: Any = None
-        self._capture: Capture | None = capture
+        self._capture = capture
         self._shares_memory = shares_memory
         self._unusable = "the graph is still being captured"
 
@@ -120,24 +122,22 @@ def _capturing(stream: Any, pool: Pool | None, mode: int) -> Iterator[Graph]:
     stream = _stream_after_current() if stream is None else stream
     with stream:
         pass  # raises, before anything has begun, if it is another device's
+    someone_elses = driver.capture_on(stream.ptr)  # which makes beginning fail, and must go on
     with pool or nullcontext():
-        stream.begin_capture(mode)
         graph = None
         try:
+            stream.begin_capture(mode)
             graph = _new_graph(stream, pool)
             with stream:
                 yield graph
-        except BaseException:
-            with suppress(RuntimeError), driver.Relaxed():  # the program's own error comes first
-                stream.end_capture()
-            if graph:
-                graph._destroy("the capture failed, so there is no graph")
-            raise
-        try:
             with driver.Relaxed():
                 graph._graph = stream.end_capture()
         except BaseException:
-            graph._destroy("the capture failed, so there is no graph")
+            with suppress(RuntimeError), driver.Relaxed():  # the program's own error comes first
+                if driver.capture_on(stream.ptr) and not someone_elses:
+                    stream.end_capture()
+            if graph:
+                graph._destroy("the capture failed, so there is no graph")
             raise
 
 
