@@ -251,7 +251,7 @@ class _Mapping:
             *gaps, (offset, length) = self.gaps
             gaps.append((offset, length + size - self.least))
             with hooks.device_allocation(self.request.device.index, size) as report:
-                if not self._still_unmapped(gaps):
+                if size > self.request.heap.room() or not self._still_unmapped(gaps):
                     return True  # A hook has allocated. The caller looks again.
                 try:
                     self.store._map(self.segment, gaps, self.request)

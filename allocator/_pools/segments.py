@@ -112,6 +112,9 @@ class _NewSegment:
                         return False
                     raise
                 report.address = pointer.ptr
+            if size > heap.room():  # A hook or a finalizer has allocated meanwhile.
+                heap.device.discarded.append(pointer)
+                return False
             _core.Segment(pointer.ptr, size, request.large, pointer).add_to(request.arena)
         except BaseException:
             # Dropping it here would free it, perhaps in the middle of a capture.
