@@ -98,7 +98,8 @@ class _Inquest:
         self.on_other_streams = self.heap.account.bytes_within(
             ALL_CACHED._replace(own=own_stream.own, also=own_stream.also)
         ) - self.heap.account.bytes_within(own_stream)
-        self.limited = self.heap.room() < request.rounded
+        has_limit = bool(self.heap.ledger.limit or self.heap.overall.limit)
+        self.limited = has_limit and self.heap.room() < request.rounded
 
     def reasons(self) -> Iterator[tuple[str, str]]:
         yield "limit", self._limit()
