@@ -26,6 +26,7 @@ class _Library:
     def __init__(self, module: str, title: str) -> None:
         self._module = module
         self._title = title
+        self._loaded: Any = None  # kept, since nothing can be imported while Python exits
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self.load(), name)
@@ -34,15 +35,17 @@ class _Library:
 
     def load(self) -> Any:
         try:
-            return importlib.import_module(self._module)
+            self._loaded = self._loaded or importlib.import_module(self._module)
         except ModuleNotFoundError as error:
             raise ModuleNotFoundError(
                 f"{self._title} is missing ({error}): {_INSTALL}.", name=error.name
             ) from None
+        return self._loaded
 
 
 cupy = _Library("cupy", "CuPy")
 runtime = _Library("cupy_backends.cuda.api.runtime", "CuPy")
+fft_cache = _Library("cupy.fft._cache", "CuPy")
 bindings = _Library("cuda.bindings.driver", "cuda-bindings")
 
 

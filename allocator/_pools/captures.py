@@ -3,13 +3,13 @@
 Captures are found from destructors too, so nothing here takes a lock that can be held for long.
 """
 
-import importlib
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from .. import _core
 from .._backing import driver
+from .._backing.libraries import fft_cache
 from . import streams
 
 _lock = threading.RLock()
@@ -164,5 +164,4 @@ def _run_once(steps: list[Callable[[], None]]) -> None:
 
 def _fft_plans() -> list[object]:
     """A graph uses a plan's work area without allocating it, and the cache may evict the plan."""
-    cache = importlib.import_module("cupy.fft._cache").get_plan_cache()
-    return [node.plan for _, node in cache]
+    return [node.plan for _, node in fft_cache.get_plan_cache()]
