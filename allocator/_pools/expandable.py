@@ -4,12 +4,13 @@ A free stretch between two live arrays is not lost here. Its pages go back to th
 ones are mapped beside other free memory until the request fits.
 """
 
+import threading
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .. import _core
 from .._backing import driver, memory
@@ -54,21 +55,26 @@ class Expandable:
         self._ranges: dict[_core.Segment, list[Page]] = {}
         # Pages that the heap and the driver may disagree about, should a step fail halfway.
         self._unsettled: list[tuple[_core.Segment, Page]] = []
-        self._busy = False
+        # Held while ranges or pages are read or changed, against this thread's own finalizers.
+        self._busy: Any = threading.RLock()
 
     def ready(self) -> bool:
-        """False for a hook or a destructor that allocates while pages are being changed."""
-        if self._unsettled and not self._busy and not self._heap.device.capture_is_open():
-            self._settle()
-        return not self._busy and not self._unsettled
+        """False for a hook or a finalizer that has interrupted this store's own work."""
+        if self._busy._is_owned():
+            return False
+        with self._busy:
+            if self._unsettled and not self._heap.device.capture_is_open():
+                self._settle()
+        return not self._unsettled
 
     # Growing
 
     def plan(self, request: "Request", reach: Reach) -> Plan:
         """Of all the places where the request could go, the one that needs the least new memory."""
         reach = reach._replace(unmapped=True)
-        while not (options := list(self._placements(request, reach))):
-            self._add_range(request)
+        with self._busy:
+            while not (options := list(self._placements(request, reach))):
+                self._add_range(request)
         least, _, offset, segment, gaps, room_after = min(options, key=lambda option: option[:3])
         ahead = -gaps[-1][1] % self._page_size(request.large) if gaps else 0
         if gaps and request.large and not self._heap.novelty.exploring:
@@ -121,15 +127,20 @@ class Expandable:
         self._ranges[segment] = []  # first, so that the heap never has a range that this lacks
         segment.add_to(self._holes)
 
-    def _map(self, segment: _core.Segment, gaps: _Gaps, request: "Request") -> None:
+    def _map(self, segment: _core.Segment, gaps: _Gaps, request: "Request") -> bool:
+        """False if something has allocated or released since the gaps were chosen."""
         device, step = self._heap.device.index, self._page_size(segment.large)
         pages = [
             Page(segment.address + start, min(step, offset + size - start))
             for offset, size in gaps
             for start in range(offset, offset + size, step)
         ]
-        try:
-            self._busy = True
+        if not self.ready():
+            return False
+        with self._busy:
+            fits = sum(size for _, size in gaps) <= self._heap.room()
+            if not (fits and all(_is_hole(segment, *gap) for gap in gaps)):
+                return False
             self._unsettled += [(segment, page) for page in pages]
             for page in pages:
                 page.create(device)
@@ -141,8 +152,7 @@ class Expandable:
             for page in pages:
                 self._hold(segment, page)
             self._unsettled.clear()
-        finally:
-            self._busy = False
+        return True
 
     # Shrinking
 
@@ -160,40 +170,43 @@ class Expandable:
         """The pages of the longest free stretch first, from its end."""
         if not self.ready():
             return []
-        found = []
-        for segment, pages in self._ranges.items():
-            for run in segment.runs(self._granule, reach._replace(unmapped=False)):
-                start, end = segment.address + run[0][0], segment.address + sum(run[-1][:2])
-                index = bisect_left(pages, start, key=_address_of)
-                while index < len(pages) and pages[index].address + pages[index].size <= end:
-                    page = pages[index]
-                    rank = start - end, segment.serial, -page.address
-                    found.append((rank, segment, page))
-                    index += 1
+        with self._busy:
+            found = list(self._idle_pages(reach._replace(unmapped=False)))
         found.sort(key=lambda entry: entry[0])
         return [
             Extent(page.address, page.size, partial(self._release, segment, page))
             for _, segment, page in found
         ]
 
+    def _idle_pages(self, reach: Reach) -> Iterator[tuple[tuple[int, ...], _core.Segment, Page]]:
+        for segment, pages in self._ranges.items():
+            for run in segment.runs(self._granule, reach):
+                start, end = segment.address + run[0][0], segment.address + sum(run[-1][:2])
+                index = bisect_left(pages, start, key=_address_of)
+                while index < len(pages) and pages[index].address + pages[index].size <= end:
+                    page = pages[index]
+                    yield (start - end, segment.serial, -page.address), segment, page
+                    index += 1
+
     def _release(self, segment: _core.Segment, page: Page, reach: Reach) -> bool:
-        if not self.ready() or not self._holds(segment, page):
+        if not self.ready():
             return False
-        try:
-            self._busy = True
+        with self._busy:
+            if not self._holds(segment, page):
+                return False
             self._unsettled.append((segment, page))
             offset = page.address - segment.address
             released = segment.assign(offset, page.size, self._holes, reach)
             if released:
                 self._discard(segment, page)
             self._unsettled.clear()
-        finally:
-            self._busy = False
         return released
 
     def free_empty_ranges(self) -> None:
-        for segment, pages in list(self._ranges.items()):
-            if self.ready() and not pages:
+        if not self.ready():
+            return
+        with self._busy:
+            for segment in [segment for segment, pages in self._ranges.items() if not pages]:
                 segment.remove(_HOLES)
                 del self._ranges[segment]
                 driver.free_addresses(segment.address, segment.size)
@@ -220,13 +233,16 @@ class Expandable:
         """Make the driver agree with the heap. No capture may be open."""
         while self._unsettled:
             segment, page = self._unsettled[-1]
-            offset = page.address - segment.address
-            holes = (run[0] for run in segment.runs(page.size, _HOLES))
-            if any(start <= offset < start + size for start, size, _ in holes):
+            if _is_hole(segment, page.address - segment.address, page.size):
                 self._discard(segment, page)
             elif not self._holds(segment, page):
                 self._hold(segment, page)
             self._unsettled.pop()
+
+
+def _is_hole(segment: _core.Segment, offset: int, size: int) -> bool:
+    holes = (run[0] for run in segment.runs(size, _HOLES))
+    return any(start <= offset and offset + size <= start + length for start, length, _ in holes)
 
 
 @dataclass(frozen=True)
@@ -251,10 +267,9 @@ class _Mapping:
             *gaps, (offset, length) = self.gaps
             gaps.append((offset, length + size - self.least))
             with hooks.device_allocation(self.request.device.index, size) as report:
-                if size > self.request.heap.room() or not self._still_unmapped(gaps):
-                    return True  # A hook has allocated. The caller looks again.
                 try:
-                    self.store._map(self.segment, gaps, self.request)
+                    if not self.store._map(self.segment, gaps, self.request):
+                        return True  # The caller looks again.
                 except Exception as error:
                     self.store.ready()
                     if memory.is_out_of_memory(error):
@@ -264,10 +279,3 @@ class _Mapping:
         reach = self.reach._replace(unmapped=False)
         self.segment.assign(self.offset, self.request.rounded, self.request.arena, reach)
         return True
-
-    def _still_unmapped(self, gaps: _Gaps) -> bool:
-        holes = [run[0] for run in self.segment.runs(1, _HOLES)]
-        return self.store.ready() and all(
-            any(start <= offset and offset + size <= start + length for start, length, _ in holes)
-            for offset, size in gaps
-        )
