@@ -47,7 +47,7 @@ class Device:
         self.gate: Any = threading.RLock()
         self.streams = Streams(index)
         self.pending = Pending()
-        self.heaps: list[Heap] = []
+        self.heap_set: dict[Heap, None] = {}  # in order of creation
         # What was freed up to `fenced` is out of use on CuPy's streams; up to `synced`, on all.
         self.fenced = 0
         self.synced = 0
@@ -59,6 +59,11 @@ class Device:
         self._stalled: Fence | None = None
         self._timeouts = 0
         self._fences_to_skip = 0
+
+    @property
+    def heaps(self) -> list["Heap"]:
+        """A copy, since another thread or a finalizer may add or remove one."""
+        return list(self.heap_set)
 
     def if_free(self, step: Callable[[], object]) -> bool:
         """Take a step under the gate, unless that is busy. True if it was taken and said so.

@@ -131,6 +131,6 @@ class Heap:
         if not self.account.disown():
             return False
         self.retire_lanes()
-        self.pool.heaps.pop(self.device.index, None)
-        self.device.heaps = [heap for heap in self.device.heaps if heap is not self]
+        if self in self.device.heap_set:
+            del self.device.heap_set[self], self.pool.heaps[self.device.index]
         return True

@@ -68,8 +68,10 @@ class PoolState:
             heap.account.max_cache = heap.ledger.max_cache
             if not self.allocator.closed:
                 heap.overall.account.max_cache = heap.overall.max_cache
-            device.heaps = [*device.heaps, heap]
-            self.heaps[device.index] = heap
+            if device.index in self.heaps:  # A finalizer has made one meanwhile.
+                heap.account.disown()
+            else:
+                self.heaps[device.index], device.heap_set[heap] = heap, None
         return self.heaps[device.index]
 
     def count(self, device: int, event: str, times: int = 1) -> None:
