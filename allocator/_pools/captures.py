@@ -8,8 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _core
-from .._backing import driver
-from .._backing.libraries import fft_cache
+from .._backing import driver, fft
 from . import streams
 
 _lock = threading.RLock()
@@ -50,7 +49,7 @@ class Capture:
         """From now on, what this thread frees is held for the graph."""
         if self.on_this_thread:
             return
-        self.keep(*_fft_plans())
+        self.keep(*fft.cached_plans())
         with _lock:
             if self.key not in _open:
                 self._note(_core.ACTION_CAPTURE_BEGIN)
@@ -60,7 +59,7 @@ class Capture:
 
     def close(self) -> None:
         if self.on_this_thread and not self.gone:
-            self.keep(*_fft_plans())
+            self.keep(*fft.cached_plans())
         with _lock:
             if self.key not in _open:
                 return
@@ -160,8 +159,3 @@ def _run_once(steps: list[Callable[[], None]]) -> None:
         step()
         if step in steps:
             steps.remove(step)
-
-
-def _fft_plans() -> list[object]:
-    """A graph uses a plan's work area without allocating it, and the cache may evict the plan."""
-    return [node.plan for _, node in fft_cache.get_plan_cache()]
