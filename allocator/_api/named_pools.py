@@ -48,7 +48,7 @@ class Pool(CuPyPoolMethods):
     def trim(self) -> None:
         """Give back its idle memory on every device, except where a capture is open."""
         self._state.require_open()
-        for heap in self._state.heaps.copy().values():
+        for heap in list(self._state.heaps.values()):
             release.release_idle(heap.device, [heap])
 
     def close(self) -> None:
@@ -128,7 +128,7 @@ def mempool(name: str, **options: object) -> Pool:
 def pools() -> dict[str, Pool]:
     """The open named pools, by name."""
     allocator = installed_or_none()
-    named = allocator.named.copy() if allocator else {}
+    named = dict(allocator.named) if allocator else {}
     return {name: _public(state) for name, state in named.items()}
 
 

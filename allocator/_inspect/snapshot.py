@@ -39,7 +39,7 @@ def take_snapshot(allocator: Allocator) -> _Record:
         key: [{"filename": file, "line": line, "name": name} for file, line, name in stack]
         for key, stack in stacks.items()
     }
-    names = allocator.pool_names.copy()
+    names = dict(allocator.pool_names)
     pool_ids = {pool: (0, pool - allocator.default.id) for pool in names}
 
     segments = [

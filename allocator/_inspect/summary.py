@@ -25,7 +25,7 @@ class Table:
 
     def __init__(self, allocator: Allocator, device: int) -> None:
         closed = [heap.pool for heap in up_to_date_heaps(allocator, device) if heap.pool.closed]
-        pools = [allocator.default, *allocator.named.copy().values(), *closed]
+        pools = [allocator.default, *list(allocator.named.values()), *closed]
         total = overall_stats(allocator, device)
         self.title = f"Device {device}"
         self.rows = [
@@ -63,7 +63,7 @@ def _row(name: str, stats: MemoryStats) -> list[str]:
 
 
 def devices_used(allocator: Allocator) -> list[int]:
-    return sorted(index for index, device in devices.copy().items() if allocator.heaps(device))
+    return sorted(index for index, device in dict(devices).items() if allocator.heaps(device))
 
 
 class Summary(str):

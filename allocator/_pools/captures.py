@@ -110,7 +110,7 @@ def on_stream(device: int, stream: int) -> Capture | None:
 
 def open_now() -> list[Capture]:
     """Those not yet seen to end."""
-    return list(_open.copy().values()) if _open else []
+    return list(_open.values()) if _open else []
 
 
 def close_ended(device: int, owned: set[int]) -> None:
@@ -128,13 +128,13 @@ def close_left_behind(owned_on: Callable[[int], set[int]]) -> None:
 
 
 def any_graph_lives() -> bool:
-    return any(not capture.gone for capture in _living.copy().values())
+    return any(not capture.gone for capture in list(_living.values()))
 
 
 def reap(device: int) -> list[object]:
     """Act on captures that have closed or gone, and return what they kept. Needs the gate."""
     kept: list[object] = []
-    for capture in _living.copy().values():
+    for capture in list(_living.values()):
         if capture.device != device:
             continue
         gone = capture.gone

@@ -18,7 +18,7 @@ def reopen(allocator: Allocator) -> None:
         watch.start()
         _alive.add(allocator)
         allocator.closed = False
-    for ledger in allocator.ledgers.copy().values():
+    for ledger in list(allocator.ledgers.values()):
         if ledger.account.reserved:
             ledger.account.max_cache = ledger.max_cache
 
@@ -32,18 +32,18 @@ def close_pool(pool: PoolState) -> None:
         pool.closed = True
         if pool.allocator.named.get(pool.name) is pool:
             del pool.allocator.named[pool.name]
-    for heap in pool.heaps.copy().values():
+    for heap in list(pool.heaps.values()):
         heap.account.max_cache = 0
         _shut(heap)
 
 
 def close(allocator: Allocator) -> None:
     """Give back what is idle now, and the rest as its arrays are freed."""
-    for pool in allocator.named.copy().values():
+    for pool in list(allocator.named.values()):
         close_pool(pool)
     allocator.oom_callbacks.clear()
     _mark_closed(allocator)
-    for heap in allocator.default.heaps.copy().values():
+    for heap in list(allocator.default.heaps.values()):
         _shut(heap)
     forget_if_empty(allocator)
 
@@ -51,14 +51,14 @@ def close(allocator: Allocator) -> None:
 def abandon(allocator: Allocator) -> None:
     """`close` for a destructor, which must not wait. Nothing can allocate from it any more."""
     _mark_closed(allocator)
-    for heap in allocator.default.heaps.copy().values():
+    for heap in list(allocator.default.heaps.values()):
         release.keep_under_ceilings(heap.device)
     forget_if_empty(allocator)
 
 
 def forget_if_empty(allocator: Allocator) -> None:
     with lock():
-        if allocator.closed and not any(map(allocator.heaps, devices.copy().values())):
+        if allocator.closed and not any(map(allocator.heaps, list(devices.values()))):
             _alive.discard(allocator)
             if not _alive:
                 watch.stop()
@@ -66,7 +66,7 @@ def forget_if_empty(allocator: Allocator) -> None:
 
 def _mark_closed(allocator: Allocator) -> None:
     allocator.closed = True
-    for ledger in allocator.ledgers.copy().values():
+    for ledger in list(allocator.ledgers.values()):
         ledger.account.max_cache = 0
 
 

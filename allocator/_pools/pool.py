@@ -166,7 +166,7 @@ class Allocator:
 
     def pool_in_context(self) -> PoolState:
         router = self.default.router.in_context()
-        named = (pool for pool in self.named.copy().values() if pool.router is router)
+        named = (pool for pool in list(self.named.values()) if pool.router is router)
         return next(named, self.default)
 
     def named_pool(self, name: str, given: Mapping[str, Any]) -> PoolState:

@@ -215,7 +215,7 @@ def _share_of_shortfall(request: Request, plan: Plan, donor: Heap) -> int:
 
 def _call_back(request: Request, attempts: Attempts) -> Any:
     """Once each, and then for as long as they set records for memory freed, so it must end."""
-    callbacks = list(request.pool.allocator.oom_callbacks.copy().values())
+    callbacks = list(request.pool.allocator.oom_callbacks.values())
     attempts.inside_callback = getattr(_this_thread, "calling_back", False)
     if attempts.inside_callback:
         return None

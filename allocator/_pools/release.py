@@ -41,7 +41,7 @@ def finish_work_on(device: Device, heaps: list[Heap]) -> None:
             for heap in stranded:
                 heap.account.salvage(heap.strays)
     device.finish_work(synchronize)
-    for other in devices.copy().values():  # where a recorded stream may be
+    for other in list(devices.values()):  # where a recorded stream may be
         if other is not device and (other.pending.needs_fence or other.pending.needs_sync):
             other.finish_work(other.pending.needs_sync)
 

@@ -72,7 +72,7 @@ def stop() -> None:
         _patches.pop().undo()
     for capture in captures.open_now():
         capture.close()
-    for device in devices.copy().values():
+    for device in list(devices.values()):
         # From now on streams are destroyed unseen, except those that are waiting for it.
         device.streams.owned.intersection_update(device.streams.dropped.copy())
         release.tidy_if_free(device)
