@@ -1,0 +1,31 @@
+"""What must hold whatever has gone wrong."""
+
+import itertools
+
+import allocator
+from allocator._pools.device import devices
+from allocator._pools.pool import lock
+from tests.support import stamp_of, synchronize
+
+
+def heaps():
+    return [heap for device in devices.values() for heap in device.heaps]
+
+
+def assert_sound():
+    for heap in heaps():
+        heap.account.check()
+    for held in lock(), *(device.gate for device in devices.values()):
+        assert not held._is_owned(), "a lock is still held"
+    stats = allocator.memory_stats()
+    parts = stats.allocated_bytes, stats.cached_bytes, stats.pending_bytes, stats.graph_bytes
+    assert stats.reserved_bytes == sum(parts), stats
+
+
+def assert_intact(live):
+    """`live` maps each stamp to its array."""
+    synchronize()
+    found = {value: stamp_of(array) for value, array in live.items()}
+    assert list(found) == list(found.values()), f"stamps were overwritten: {found}"
+    spans = sorted((array.data.ptr, array.data.ptr + array.nbytes) for array in live.values())
+    assert all(end <= start for (_, end), (start, _) in itertools.pairwise(spans)), "overlap"
