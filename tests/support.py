@@ -190,5 +190,5 @@ def run_on_device(code, env=None):
     )
     prelude = f"import allocator, allocator.sim\n{simulate}import cupy\n"
     result = run_python(prelude + textwrap.dedent(code), env=env)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
     return result.stdout.strip()

@@ -274,11 +274,11 @@ class StopsAtHarm(Program):
 
 
 def without_graph_protection():
-    captures.Capture.gone = property(lambda capture: capture._pin is not None)
+    captures.Capture.gone = property(lambda capture: len(capture._pins) > 1)
 
 
 def without_stream_ordering():
-    fence.Fence._events_done = lambda fence: True
+    fence._Barrier.running = lambda barrier: False
 
 
 @pytest.mark.parametrize("switch_off", [without_graph_protection, without_stream_ordering])

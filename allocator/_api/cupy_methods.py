@@ -7,7 +7,7 @@ from typing import Any
 from .. import _core
 from .._backing import driver
 from .._pools import release
-from .._pools.device import get_device, is_dormant
+from .._pools.device import devices_in_use, get_device, is_dormant
 from .._pools.heap import Heap
 from .._pools.ledger import Ledger
 from .._pools.pool import Allocator
@@ -52,7 +52,7 @@ class CuPyPoolMethods:
         index = current_device()
         heaps = self._heaps(index)
         replaced = self._replaced_others() if stream is None else None
-        if heaps or (replaced and any(d.index == index for d in release.devices_in_use(replaced))):
+        if heaps or (replaced and any(d.index == index for d in devices_in_use())):
             release.release_idle(get_device(index), heaps, stream=key, predecessors_of=replaced)
 
     def free_all_free(self) -> None:

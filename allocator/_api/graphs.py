@@ -48,7 +48,10 @@ class Graph:
         return str(self._require_ready().debug_dot_str(flags))
 
     def keep(self, *objects: object) -> None:
-        """Keep objects, such as its inputs, alive until the graph and its launches are gone."""
+        """Keep objects, such as its inputs, alive until the graph and its launches are gone.
+
+        If one of them refers back to the graph, only `close()` ends that.
+        """
         self._require_capture().keep(*objects)
 
     def close(self) -> None:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from .._backing.libraries import cupy
 from .._backing.memory import RawAllocator
 from .._options import parse_options
-from .._pools import lifetime, release
+from .._pools import lifetime, predecessors
+from .._pools.device import devices_in_use
 from .._pools.pool import Allocator, lock
 
 if TYPE_CHECKING:
@@ -63,8 +64,8 @@ def install(*, allocator: RawAllocator | None = None, **options: object) -> "Cac
         _make_default(pool)
         _current = previous
         _latest[:] = [pool._state]
-    for device in release.devices_in_use(pool._state):
-        release.release_predecessors(pool._state, device)
+    for device in devices_in_use():
+        predecessors.empty_unasked(pool._state, device)
     return pool
 
 

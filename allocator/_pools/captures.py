@@ -14,6 +14,7 @@ from . import streams
 _lock = threading.RLock()
 _living: dict[int, "Capture"] = {}
 _open: dict[int, "Capture"] = {}
+met_foreign = False
 
 
 class Capture:
@@ -30,7 +31,8 @@ class Capture:
         self.on_gone: list[Callable[[], None]] = []
         self._watchers: set[int] = set()
         self._thread = streams.thread_ref()
-        self._pin: int | None = None
+        self._pins: list[int] = []
+        self._current_stream = 0  # of the thread where it is open, if that can be asked
         with driver.Relaxed():
             self._life = driver.watch_graph(streams.handle_of(stream))
 
@@ -52,9 +54,11 @@ class Capture:
         self.keep(*fft.cached_plans())
         with _lock:
             if self.key not in _open:
+                self._pins.append(_core.pin_live_blocks())  # for inputs that other threads drop
                 self._note(_core.ACTION_CAPTURE_BEGIN)
             _open[self.key] = self
             _core.watch_frees(self.key)
+            self._thread = streams.thread_ref()
             self._watchers.add(_core.thread_serial())
 
     def close(self) -> None:
@@ -63,9 +67,7 @@ class Capture:
         with _lock:
             if self.key not in _open:
                 return
-            earlier, self._pin = self._pin, _core.pin_live_blocks()
-            if earlier is not None:
-                _core.unpin_blocks(earlier)
+            self._pins.append(_core.pin_live_blocks())
             _core.unwatch_frees(self.key)
             self._watchers.clear()
             self._note(_core.ACTION_CAPTURE_END)
@@ -83,8 +85,12 @@ class Capture:
                 return True
             if current == self.stream or not self.begun_here:
                 return False
-        # Its stream cannot be asked from here.
-        return self.begun_here or self._thread() is not None
+        if self.begun_here:
+            return True
+        with _lock:  # which that thread takes as it leaves the stream, before it can destroy it
+            if self.key not in _open or self._thread() is None:
+                return False
+            return self._current_stream <= 0 or driver.capture_on(self._current_stream) in ongoing
 
     def _note(self, action: int) -> None:
         _core.note(action, self.device, 0, 0, 0, self.stream)
@@ -92,12 +98,16 @@ class Capture:
 
 def seen(key: int, device: int, stream: int, *, begun_here: bool = False) -> Capture:
     """The capture that a stream reports, registered if it is new."""
+    global met_foreign
     capture = _living.get(key)
     if capture is None:
         capture = _living.setdefault(key, Capture(key, device, stream, begun_here))
     capture.begun_here |= begun_here
+    met_foreign |= not capture.begun_here
     # Another library's capture is open wherever it is met, since its end will pass unseen.
     if begun_here or not capture.begun_here:
+        with _lock:
+            capture._current_stream = stream if stream == streams.current_key(device) else 0
         capture.open_here()
     return capture
 
@@ -131,6 +141,10 @@ def any_graph_lives() -> bool:
     return any(not capture.gone for capture in list(_living.values()))
 
 
+def any_closed_graph_lives() -> bool:
+    return len(_living) > len(_open)
+
+
 def reap(device: int) -> list[object]:
     """Act on captures that have closed or gone, and return what they kept. Needs the gate."""
     kept: list[object] = []
@@ -143,8 +157,8 @@ def reap(device: int) -> list[object]:
         if capture.on_close and (gone or (capture.begun_here and capture.key not in _open)):
             _run_once(capture.on_close)
         if gone:
-            if capture._pin is not None:
-                _core.unpin_blocks(capture._pin)
+            for pin in capture._pins:
+                _core.unpin_blocks(pin)
             _run_once(capture.on_gone)
             kept += capture.kept.values()
             capture.kept.clear()

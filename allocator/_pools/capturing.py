@@ -20,30 +20,31 @@ def begin(stream: Any, begin_capture: Callable[[], Any]) -> Any:
     binding.start()
     device, key = device_of(stream), key_of(stream.ptr)
     fence = _make_cache_adoptable(device, key)
-    with device.gate:
+
+    def begin_watched() -> Any:
         result = begin_capture()
         try:
-            capture = captures.seen(
-                driver.capture_on(stream.ptr), device.index, key, begun_here=True
-            )
-            capture.fence = fence
+            capture_key = driver.capture_on(stream.ptr)
+            captures.seen(capture_key, device.index, key, begun_here=True).fence = fence
         except BaseException:  # No capture may go on unprotected.
             abort_capture(stream.ptr)
             raise
-    return result
+        return result
+
+    return device.begin_capture(begin_watched)
 
 
 def end(stream: Any, end_capture: Callable[[], Any]) -> Any:
     device, key = device_of(stream), key_of(stream.ptr)
     ending = [c for c in captures.open_now() if (c.device, c.stream) == (device.index, key)]
-    graph = None
+    graph, was_capturing = None, driver.capture_on(stream.ptr)
     try:
         graph = end_capture()
     finally:
         if graph is not None or not driver.capture_on(stream.ptr):
             for capture in ending:
                 # If instantiating fails, CuPy leaks the graph, whose user object then never ends.
-                capture.failed = graph is None and capture.begun_here
+                capture.failed = graph is None and capture.begun_here and bool(was_capturing)
                 capture.close()
             with device.gate:
                 device.discarded += captures.reap(device.index)
@@ -57,7 +58,8 @@ def _make_cache_adoptable(device: Device, key: int) -> Fence | None:
         device.tidy()
         if driver.capture_on(handle_of(key)) or device.capture_is_open():
             return None
-        cached = sum(heap.account.cached + heap.account.pending for heap in device.heaps)
+        # What streams and other graphs hold may be cache by the time the fence has passed.
+        cached = sum(heap.account.reserved - heap.account.allocated for heap in device.heaps)
         if not cached:
             return None
         lane = device.streams.lane(key, capturing=False)
@@ -66,7 +68,8 @@ def _make_cache_adoptable(device: Device, key: int) -> Fence | None:
     fence = device.try_fence(lane)
     if needed_to_fit and (fence := fence or device.start_fence(lane)):
         fence.seal()  # so that a capture that runs short can still wait for it
-        _release_unadoptable_pages(device)
+        if fence.passed:
+            _release_unadoptable_pages(device)
     return fence
 
 

@@ -6,7 +6,7 @@ from .. import _core
 from .._backing import driver
 from .._backing.events import Event
 from . import captures
-from .device import Device, get_device
+from .device import Device, get_device, may_be_in_host_function
 from .heap import Heap
 from .parking import StreamUse, Waiting
 from .streams import current_key, handle_of, key_of
@@ -32,22 +32,25 @@ def record(block: Any, stream: object, handle: int) -> None:
 def on_parked(heap: Heap, parked: _core.Parked, uses: dict[object, StreamUse] | None) -> None:
     """Runs in a destructor. If it fails, the block is stranded, never freed early."""
     device, waiting = heap.device, Waiting(parked)
-    with driver.Relaxed():
-        current = captures.on_stream(device.index, current_key(device.index))
-    watching = [capture for capture in captures.open_now() if capture.on_this_thread]
-    for capture in watching + ([current] if current else []):
-        if capture.key != parked.capture:
-            waiting.hold_for(capture)
+    if not may_be_in_host_function():
+        for capture in _captures_of_this_thread(device):
+            if capture.key != parked.capture:
+                waiting.hold_for(capture)
     for use in (uses or {}).values():
         _wait_for_stream(device, waiting, use)
     waiting.start()
 
+
+def _captures_of_this_thread(device: Device) -> list[captures.Capture]:
     def close_ended() -> None:
         with driver.On(device.index):
             captures.close_ended(device.index, device.streams.owned)
 
-    if watching and not current:  # perhaps they have ended unseen
+    with driver.Relaxed():
+        current = captures.on_stream(device.index, current_key(device.index))
+    if captures.open_now() and not current:  # perhaps they have ended unseen
         device.if_free(close_ended)
+    return [c for c in captures.open_now() if c.on_this_thread] + ([current] if current else [])
 
 
 def _wait_for_stream(home: Device, waiting: Waiting, use: StreamUse) -> None:
@@ -67,8 +70,10 @@ def _wait_for_stream(home: Device, waiting: Waiting, use: StreamUse) -> None:
     if nameable and device.if_free(await_event):
         return
     # An event would be captured, or would break a capture, or the device is busy.
-    with driver.On(device.index):
-        capture = captures.on_stream(device.index, use.key) if nameable else None
+    capture = None
+    if nameable and not may_be_in_host_function():
+        with driver.On(device.index):
+            capture = captures.on_stream(device.index, use.key)
     if capture:
         waiting.hold_for(capture)
     if capture is None or capture is not use.capture:

@@ -4,13 +4,13 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .. import _core
 from .._backing import driver
 from .._backing.libraries import runtime
 from . import captures
-from .fence import PATIENCE, Fence
+from .fence import PATIENCE, Backoff, Fence
 from .parking import Pending
 from .reach import NO_STREAM, Reach
 from .streams import Lane, Streams, current_key, handle_of
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # A destructor must not wait long for the gate: its holder may be waiting for this thread's work.
 _DESTRUCTOR_PATIENCE = 0.05
+
+_Result = TypeVar("_Result")
 
 devices: dict[int, "Device"] = {}
 _dormant = False
@@ -34,6 +36,22 @@ def is_dormant() -> bool:
     return _dormant
 
 
+def devices_in_use() -> list["Device"]:
+    """Those with a context, since touching any other would create one."""
+    count = 0 if _dormant else driver.device_count()
+    return [
+        get_device(index)
+        for index in range(count)
+        if (index in devices and devices[index].heap_set) or driver.has_context(index)
+    ]
+
+
+def may_be_in_host_function() -> bool:
+    """Whether this could be the driver's own thread, dropping what a host function kept alive."""
+    unknown = type(threading.current_thread()).__name__ == "_DummyThread"
+    return unknown and not _core.thread_is_active()
+
+
 def abort_capture(stream: int) -> None:
     with suppress(runtime.CUDARuntimeError):  # It is broken already, or another thread's.
         runtime.graphDestroy(runtime.streamEndCapture(stream))
@@ -43,22 +61,21 @@ class Device:
     def __init__(self, index: int) -> None:
         self.index = index
         # Covers "no capture is open" together with the driver call that depends on it.
-        # Beginning a capture takes it too. Nobody holds it while waiting for a fence.
+        # Beginning a capture takes it too. Nobody waits long for the device while holding it.
         self.gate: Any = threading.RLock()
         self.streams = Streams(index)
         self.pending = Pending()
         self.heap_set: dict[Heap, None] = {}  # in order of creation
         # What was freed up to `fenced` is out of use on CuPy's streams; up to `synced`, on all.
-        self.fenced = 0
-        self.synced = 0
+        self.fenced = self.synced = _core.HEAP_DAWN
         # Objects whose destructors call CUDA, waiting for a moment when no capture is open.
         self.discarded: list[object] = []
         # Held while handles are in use, since a finalizer that allocates must not destroy a stream
         # under the code it interrupted. Unlike a flag, a lock is let go whatever is raised.
         self._using_handles: Any = threading.RLock()
-        self._stalled: Fence | None = None
-        self._timeouts = 0
-        self._fences_to_skip = 0
+        self._backoff = Backoff()
+        # Taken before the gate. It keeps captures from beginning during a synchronise.
+        self._synchronizing: Any = threading.RLock()
 
     @property
     def heaps(self) -> list["Heap"]:
@@ -70,7 +87,7 @@ class Device:
 
         For destructors, which may even have interrupted this thread's own use of the gate.
         """
-        if _dormant or self.gate._is_owned():
+        if _dormant or self.gate._is_owned() or may_be_in_host_function():
             return False
         try:
             return bool(self.gate.acquire(timeout=_DESTRUCTOR_PATIENCE) and step())
@@ -117,6 +134,8 @@ class Device:
                     self.discarded.clear()
                     self.discarded += captures.reap(self.index)
                 self.streams.destroy_dropped()
+            if self.streams.worth_pruning:
+                self.streams.unfinished_work()
             self.pending.poll(self.fenced, self.synced)
 
     def _abort_dropped_captures(self) -> None:
@@ -131,33 +150,34 @@ class Device:
         """Take back the memory of graphs that are gone, without calling the driver."""
         self.if_free(lambda: self.discarded.extend(captures.reap(self.index)))
 
+    def begin(self, step: Callable[[], _Result]) -> _Result | None:
+        """Take a step that uses the streams' handles, unless a capture is open."""
+        with self.gate, driver.On(self.index), self._using_handles:
+            return None if self.capture_is_open() else step()
+
+    def begin_capture(self, step: Callable[[], _Result]) -> _Result:
+        """Take a step under the gate, once no synchronise is under way for it to break."""
+        with self._synchronizing, self.gate:
+            return step()
+
     def start_fence(self, *lanes: Lane) -> Fence | None:
         """None if a capture is open."""
-        with self.gate, driver.On(self.index), self._using_handles:
-            if self.capture_is_open():
-                return None
-            return Fence(self, [self.current_lane(), *self.streams.own_thread_lanes(), *lanes])
+        peers = [device for device in devices_in_use() if device is not self]
+        return self.begin(lambda: Fence(self, lanes, peers))
 
     def try_fence(self, *lanes: Lane) -> Fence | None:
-        """A fence that the program did not ask for: brief, and rare while the device stays busy.
-
-        Returns it, passed or not, unless none was started.
-        """
-        stalled = self._stalled
-        if stalled and not stalled.passed():
-            return None
-        self._stalled = None
-        if self._fences_to_skip > 0:
-            self._fences_to_skip -= 1
-            return None
-        fence = self.start_fence(*lanes)
-        if fence and fence.wait(PATIENCE):
-            self._timeouts = 0
-        elif fence:
-            self._stalled = fence
-            self._fences_to_skip = 2 ** min(self._timeouts, 6) - 1
-            self._timeouts += 1
+        """A brief one, which the program did not ask for. Returns it, passed or not, if begun."""
+        fence = self.start_fence(*lanes) if self._backoff.allows_one() else None
+        if fence:
+            fence.wait(PATIENCE)
+            self._backoff.note(fence)
         return fence
+
+    def is_idle_now(self) -> bool:
+        """Ask this right before any release that is the allocator's own idea, however long the
+        memory has been out of use: cudaFree may wait for all work, which may be waiting for us."""
+        fence = self.try_fence()
+        return bool(fence and fence.passed)
 
     def finish_work(self, synchronize: bool) -> None:
         """Wait for as long as it takes, unless a capture is open.
@@ -167,12 +187,14 @@ class Device:
         fence = self.start_fence()
         if not (fence and fence.wait(None)):
             return
-        self._stalled, self._timeouts, self._fences_to_skip = None, 0, 0
+        self._backoff.note(fence)
+        if synchronize:
+            # Without the gate, since the work may be waiting for another thread's miss.
+            with self._synchronizing, driver.On(self.index):
+                if stamp := self.begin(_core.tick):
+                    runtime.deviceSynchronize()
+                    self.synced, self.fenced = stamp, max(stamp, self.fenced)
         with self.gate, driver.On(self.index):
-            if synchronize and not self.capture_is_open():
-                stamp = _core.tick()
-                runtime.deviceSynchronize()
-                self.fenced = self.synced = stamp
             self.tidy()
 
 

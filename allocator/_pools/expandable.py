@@ -125,7 +125,7 @@ class Expandable:
             driver.free_addresses(address, size)
             raise
         self._ranges[segment] = []  # first, so that the heap never has a range that this lacks
-        segment.add_to(self._holes)
+        segment.add_to(self._holes, True)
 
     def _map(self, segment: _core.Segment, gaps: _Gaps, request: "Request") -> bool:
         """False if something has allocated or released since the gaps were chosen."""
@@ -276,6 +276,15 @@ class _Mapping:
                         return False
                     raise
                 report.address = self.segment.address + gaps[0][0]
+            if self.request.capture:
+                self._leave_the_rest(sum(gaps[-1]))
         reach = self.reach._replace(unmapped=False)
         self.segment.assign(self.offset, self.request.rounded, self.request.arena, reach)
         return True
+
+    def _leave_the_rest(self, end: int) -> None:
+        """A graph keeps its memory for life, so it gets no more than it asked for."""
+        request = self.request
+        start = self.offset + request.rounded
+        if start < end:
+            self.segment.assign(start, end - start, request.heap.orphans, Reach(own=request.arena))

@@ -25,7 +25,8 @@ class GraphMemory:
     def __init__(self) -> None:
         self._members: set[Capture] = set()
         self._spare: dict[Heap, _core.Arena] = {}
-        self._unfenced_lanes: set[Lane] = set()
+        self._lanes: set[Lane] = set()  # all that matters is whether there is more than one
+        self._any_foreign = self._any_unfenced = False
         self._launching = threading.RLock()
         self._last_launch: Event | None = None
 
@@ -50,8 +51,10 @@ class GraphMemory:
                 arena.retire_into(spare)
                 routes.pop(place, None)
 
-            if lane.foreign or not capture.begun_here:
-                self._unfenced_lanes.add(lane)
+            if len(self._lanes) < 2:
+                self._lanes.add(lane)
+            self._any_foreign |= lane.foreign
+            self._any_unfenced |= not capture.begun_here
             capture.on_close.append(close)
             routes[place] = arena
         return routes[place]
@@ -72,14 +75,11 @@ class GraphMemory:
         for heap, spare in self._spare.items():
             spare.retire_into(self._heir(heap))
         self._spare.clear()
-        self._unfenced_lanes.clear()
+        self._lanes.clear()
+        self._any_foreign = self._any_unfenced = False
 
     def _heir(self, heap: Heap) -> _core.Arena:
         """Eager work may still be reading an output, so what covered its streams must go on."""
-        lanes = self._unfenced_lanes
-        foreign = [lane for lane in lanes if lane.foreign]
-        if len(foreign) > 1:
-            return heap.strays
-        if not lanes:
-            return heap.orphans
-        return heap.leftovers(foreign[0] if foreign else min(lanes, key=lambda lane: lane.key))
+        if len(self._lanes) == 1 and (self._any_foreign or self._any_unfenced):
+            return heap.leftovers(*self._lanes)
+        return heap.strays if self._any_foreign else heap.orphans

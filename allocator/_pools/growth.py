@@ -6,7 +6,7 @@ from typing import Any
 from .. import _core
 from .._backing import driver
 from .._backing.libraries import cupy
-from . import binding, explanation, lifetime, recovery, release
+from . import binding, explanation, lifetime, predecessors, recovery, release
 from .pool import PoolState
 from .request import Request
 
@@ -83,12 +83,14 @@ def _from_cache(request: Request) -> Any:
     return None
 
 
-def _fence(request: Request) -> None:
+def _fence(request: Request) -> bool:
     device = request.device
-    if device.try_fence():
-        request.heap.novelty.note_fence()
-        with device.gate, driver.On(device.index):
-            device.tidy()
+    if not device.is_idle_now():
+        return False
+    request.heap.novelty.note_fence()
+    with device.gate, driver.On(device.index):
+        device.tidy()
+    return True
 
 
 def _check_fragments(request: Request) -> None:
@@ -114,27 +116,23 @@ def _release_before_growing(request: Request) -> None:
     """Give back idle memory, none of which could serve the request, to stay under the watermark."""
     heap, device = request.heap, request.device
     if heap.pool.allocator.predecessors:
-        release.release_predecessors(heap.pool.allocator, device)
+        predecessors.empty_unasked(heap.pool.allocator, device)
     if not heap.account.cached:
         return
     with device.gate, driver.On(device.index):
         plan = request.plan(request.reach())
         if heap.options.fail_on_cache_limit_hit and recovery.shortfall(request, plan) > 0:
             return  # so that recovery can raise with nothing released
-        excess = heap.store.excess(plan)
-        if excess <= 0:
+        if heap.store.excess(plan) <= 0:
             return
-        quiet = device.reach(request.lane)
-        ready = release.total(heap.idle(quiet), plan)
-        helps = ready < excess and release.total(heap.idle(quiet.after_fence()), plan) > ready
-
-    if helps:
-        _fence(request)
-
-    with device.gate, driver.On(device.index):
-        if device.capture_is_open():
+        if not release.total(heap.idle(device.reach(request.lane).after_fence()), plan):
             return
+
+    def release_excess() -> None:
         store, plan = heap.store, request.plan(request.reach())
         quiet = device.reach(request.lane)
         for extent in release.up_to(store.excess(plan), heap.idle(quiet), quiet, plan):
             store.note_released(extent)
+
+    if _fence(request):
+        device.begin(release_excess)

@@ -15,9 +15,14 @@ def reopen(allocator: Allocator) -> None:
         return
     binding.bind()
     with lock():
-        watch.start()
-        _alive.add(allocator)
+        # In this order, since another allocator's finalizer may run at any point.
         allocator.closed = False
+        _alive.add(allocator)
+        try:
+            watch.start()
+        except BaseException:
+            abandon(allocator)
+            raise
     for ledger in list(allocator.ledgers.values()):
         if ledger.account.reserved:
             ledger.account.max_cache = ledger.max_cache
@@ -58,7 +63,8 @@ def abandon(allocator: Allocator) -> None:
 
 def forget_if_empty(allocator: Allocator) -> None:
     with lock():
-        if allocator.closed and not any(map(allocator.heaps, list(devices.values()))):
+        spent = allocator.closed and not any(map(allocator.heaps, list(devices.values())))
+        if spent and allocator in _alive:
             _alive.discard(allocator)
             if not _alive:
                 watch.stop()

@@ -138,8 +138,8 @@ class Allocator:
         self.default = PoolState(self, DEFAULT_POOL, options.for_named_pool({}))
         self.named: dict[str, PoolState] = {}
         self.oom_callbacks: dict[object, Callable[[], object]] = {}
-        # CuPy pools that this one replaced. Their arrays are freed into their own caches.
         self.predecessors: list[Any] = []
+        self.has_older_graphs: bool | None = None  # which may be using the predecessors' cache
         self.limit_source: Any = None
         self.ledgers: dict[int, OverallLedger] = {}
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from .._backing import driver, memory
 from .._sizes import MiB, round_up
-from . import captures, release
-from .fence import poll
+from . import captures, predecessors, release
+from .fence import PATIENCE, poll
 from .heap import Heap
 from .ledger import UNLIMITED
 from .reach import ALL_CACHED, ANY_TIME, Reach
@@ -59,6 +59,7 @@ def shortfall(request: Request, plan: Plan) -> int:
 def recover(request: Request, attempts: Attempts) -> Any:
     """A MemoryPointer, or None if nothing helped."""
     request.pool.count(request.device.index, "retries")
+    release.reap_everywhere()
     if request.rounded > most_possible(request):
         attempts.hopeless = True
         return _from_any_cache(request)
@@ -97,9 +98,19 @@ def _from_any_cache(request: Request, *, pressed: bool = True) -> Any:
 
 def _within_capture(request: Request) -> Any:
     """Only what frees, fences and synchronises nothing."""
+    device, pointer = request.device, None
     if request.capture and request.capture.fence:
         request.capture.fence.wait(None)
-    if (pointer := _from_any_cache(request)) is not None:
+
+    def served() -> bool:
+        nonlocal pointer
+        with device.gate, driver.On(device.index):
+            device.tidy()
+        pointer = _from_any_cache(request)
+        return pointer is not None
+
+    # The driver may say that a graph is gone a moment after it has been destroyed.
+    if poll(served, PATIENCE if captures.any_closed_graph_lives() else 0):
         return pointer
     others = request.pool.allocator.heaps(request.device)
     others.remove(request.heap)
@@ -161,7 +172,7 @@ def _releasing_could_help(request: Request, plan: Plan, reach: Reach) -> bool:
     gain = sum(
         round_up(extent.size, _DEVICE_PAGE) for extents in idle.values() for extent in extents
     )
-    gain += release.predecessors_hold_cache(allocator, request.device)
+    gain += predecessors.cached_bytes(allocator, request.device)
     return gain > 0 and (allocator.raw is not None or plan.least <= memory.free_bytes() + gain)
 
 
@@ -196,7 +207,7 @@ def _grow_by_releasing(request: Request, attempts: Attempts, waited: bool) -> An
                     raise CacheInTheWay
                 continue
             if waited:
-                release.empty_predecessors(allocator, device)
+                predecessors.empty(allocator, device)
             for heap in _donors(request):
                 goal = UNLIMITED if everything else _share_of_shortfall(request, plan, heap)
                 released = release.up_to(goal, heap.idle(reach), reach, plan)

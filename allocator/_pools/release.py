@@ -1,11 +1,10 @@
 """Giving memory back to the device: when asked, and when the cache passes its ceiling."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 
 from .._backing import driver
-from . import captures
-from .device import Device, devices, get_device, is_dormant
+from . import captures, predecessors
+from .device import Device, devices, devices_in_use, is_dormant
 from .heap import Heap
 from .pool import Allocator, own_scopes
 from .reach import ALL_CACHED, ANY_TIME, Reach
@@ -28,6 +27,12 @@ def up_to(goal: int, extents: list[Extent], reach: Reach, plan: Plan | None = No
     return released
 
 
+def reap_everywhere() -> None:
+    """A graph that spans devices is known only to the one where its capture began."""
+    for device in list(devices.values()):
+        device.reap_graphs()
+
+
 def finish_work_on(device: Device, heaps: list[Heap]) -> None:
     """Wait until all that these heaps have cached or pending is out of use."""
     with device.gate, driver.On(device.index):
@@ -46,55 +51,19 @@ def finish_work_on(device: Device, heaps: list[Heap]) -> None:
             other.finish_work(other.pending.needs_sync)
 
 
-# The pools that an allocator replaced
-
-
-def predecessors_hold_cache(allocator: Allocator, device: Device) -> int:
-    """The bytes that they could give back. The device must be current.
-
-    They know nothing of graphs, so while one lives their cache may be in use.
-    """
-    cached = 0
-    for pool in allocator.predecessors:
-        with suppress(ValueError):  # CuPy cannot read CUPY_GPU_MEMORY_LIMIT, so it has no memory
-            cached += pool.free_bytes()
-    # What stayed last time is in partly used blocks, and is not worth another fence.
-    stuck = allocator.ledger(device.index).stuck_in_predecessors
-    return 0 if cached == stuck or captures.any_graph_lives() else cached
-
-
-def empty_predecessors(allocator: Allocator, device: Device) -> None:
-    """Needs the gate, no open capture, and a fence just passed."""
-    if predecessors_hold_cache(allocator, device):
-        for pool in allocator.predecessors:
-            pool.free_all_blocks()
-        stuck = sum(pool.free_bytes() for pool in allocator.predecessors)
-        allocator.ledger(device.index).stuck_in_predecessors = stuck
-
-
-def release_predecessors(allocator: Allocator, device: Device) -> None:
-    """Behind a fence that does not wait long. What it misses goes when the allocator next grows."""
-    with device.gate, driver.On(device.index):
-        if not predecessors_hold_cache(allocator, device):
-            return
-    fence = device.try_fence()
-    with device.gate, driver.On(device.index):
-        if fence and fence.passed() and not device.capture_is_open():
-            empty_predecessors(allocator, device)
-
-
 # On request
 
 
 def empty_cache(allocator: Allocator) -> None:
     if is_dormant():
         return
-    in_use = devices_in_use(allocator)
+    in_use = devices_in_use()
     if next(own_scopes(), None):
         pool = allocator.pool_in_context()
         for index in {driver.current_device(), *(device.index for device in in_use)}:
             pool.count(index, "skipped_empty_cache")
         return
+    reap_everywhere()
     for device in in_use:
         heaps = [
             heap
@@ -103,16 +72,6 @@ def empty_cache(allocator: Allocator) -> None:
         ]
         if not release_idle(device, heaps, predecessors_of=allocator):
             allocator.default.count(device.index, "skipped_empty_cache")
-
-
-def devices_in_use(allocator: Allocator) -> list[Device]:
-    """Those with a context, since touching any other would create one."""
-    count = 0 if is_dormant() else driver.device_count()
-    return [
-        get_device(index)
-        for index in range(count)
-        if (index in devices and devices[index].heaps) or driver.has_context(index)
-    ]
 
 
 def release_idle(
@@ -130,12 +89,10 @@ def release_idle(
         device.tidy()
         if device.capture_is_open():
             return False
-        quiet = device.reach(device.current_lane())._replace(pinned=True)
-        must_wait = any(
-            heap.account.pending or total(heap.idle(wanted)) > total(heap.idle(quiet))
-            for heap in heaps
-        ) or bool(predecessors_of and predecessors_hold_cache(predecessors_of, device))
-    if must_wait or stream is not None:
+        must_wait = any(heap.account.pending or heap.idle(wanted) for heap in heaps) or bool(
+            predecessors_of and predecessors.cached_bytes(predecessors_of, device)
+        )
+    if must_wait:
         finish_work_on(device, heaps)
 
     with device.gate, driver.On(device.index):
@@ -148,7 +105,7 @@ def release_idle(
                 heap.expandable.free_empty_ranges()
             heap.start_over()
         if predecessors_of and must_wait:
-            empty_predecessors(predecessors_of, device)
+            predecessors.empty(predecessors_of, device)
         _dispose_spent(device)
     return True
 
@@ -177,27 +134,21 @@ def keep_under_ceilings(device: Device) -> None:
     if not heaps:
         return
 
-    def fence_would_help() -> bool:
-        with driver.On(device.index):
-            if device.capture_is_open():
-                return False
-            quiet = device.reach(device.current_lane())
-            return any(
-                total(heap.idle(quiet.after_fence())) > total(heap.idle(quiet)) for heap in heaps
-            )
-
     def release_surplus() -> None:
         with driver.On(device.index):
             if device.capture_is_open():
                 return
-            quiet = device.reach(device.current_lane())
-            for heap in heaps:
-                largest_first = sorted(heap.idle(quiet), key=lambda extent: -extent.size)
-                up_to(_over_ceiling(heap), largest_first, quiet)
-            _dispose_spent(device)
+            eventually = device.reach(device.current_lane()).after_fence()
+            if any(heap.idle(eventually) for heap in heaps) and device.is_idle_now():
+                device.begin(release_largest_first)
+            device.begin(lambda: _dispose_spent(device))
 
-    if device.if_free(fence_would_help):
-        device.try_fence()
+    def release_largest_first() -> None:
+        quiet = device.reach(device.current_lane())
+        for heap in heaps:
+            extents = sorted(heap.idle(quiet), key=lambda extent: -extent.size)
+            up_to(_over_ceiling(heap), extents, quiet)
+
     device.if_free(release_surplus)
 
 

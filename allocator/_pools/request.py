@@ -15,7 +15,7 @@ from .reach import ANY_TIME, Reach
 from .store import Plan
 
 # A stream borrows small memory in pieces of this size, to miss less often.
-_SMALL_LOAN = 256 * 1024
+_SMALL_LOAN = 64 * 1024
 
 
 class Request:
@@ -122,5 +122,6 @@ class Request:
                     return None
                 self.heap.note_growth()
                 # Another thread's hit may have got there first.
-                if (pointer := self.take()) is not None:
+                pointer = self.borrow(self.reach()) if self.capture else self.take()
+                if pointer is not None:
                     return pointer

@@ -115,7 +115,11 @@ class _NewSegment:
             if size > heap.room():  # A hook or a finalizer has allocated meanwhile.
                 heap.device.discarded.append(pointer)
                 return False
-            _core.Segment(pointer.ptr, size, request.large, pointer).add_to(request.arena)
+            segment = _core.Segment(pointer.ptr, size, request.large, pointer)
+            # A graph keeps its memory for life, so it borrows just what it needs. A custom
+            # backing's memory cannot be lent yet: the current stream may still be using it.
+            lend = request.capture is not None and heap.pool.allocator.raw is None
+            segment.add_to(heap.orphans if lend else request.arena, lend)
         except BaseException:
             # Dropping it here would free it, perhaps in the middle of a capture.
             heap.device.discarded.append(pointer)

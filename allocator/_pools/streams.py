@@ -16,7 +16,7 @@ from .._backing.events import Event
 from .._backing.libraries import cupy, runtime
 
 # Other libraries never say when a stream is gone, so the oldest are given up on.
-_MAX_EXTERNAL_LANES = 256
+_MAX_EXTERNAL_LANES = 4096
 
 _this_thread = threading.local()
 
@@ -64,7 +64,8 @@ class Streams:
         self._threads: dict[int, weakref.ref[_Thread]] = {}
         self._last_work: list[Event] = []
         self._prune_at = 16
-        # These two change without the gate, from constructors and destructors.
+        # These change without the gate, as streams are made, left and dropped.
+        self._left: deque[Event] = deque()
         self.owned: set[int] = set()
         self.dropped: deque[int] = deque()
 
@@ -97,8 +98,19 @@ class Streams:
         lane = self._lanes.get(key_of(driver.PER_THREAD_STREAM))
         return [lane] if lane else []
 
+    def note_last_work(self, handle: int) -> None:
+        """Let later fences wait for a stream that cannot be touched again. It needs no gate."""
+        self._left.append(Event(self._device, handle))
+
+    @property
+    def worth_pruning(self) -> bool:
+        return len(self._left) + len(self._last_work) > self._prune_at
+
     def unfinished_work(self) -> list[Event]:
-        """Events for what destroyed streams may still be running."""
+        """Events for what streams that were destroyed, or left, may still be running."""
+        while self._left:
+            self._last_work.append(self._left[0])
+            self._left.popleft()
         self._last_work = [event for event in self._last_work if not event.done()]
         self._prune_at = 2 * len(self._last_work) + 16
         return list(self._last_work)
@@ -112,13 +124,11 @@ class Streams:
         """No capture may be open."""
         while self.dropped:
             handle = self.dropped[0]
-            self._last_work.append(Event(self._device, handle))
+            self.note_last_work(handle)
             if handle in self._lanes:
                 self._retire(self._lanes[handle])
             self.owned.discard(handle)
             runtime.streamDestroy(self.dropped.popleft())
-            if len(self._last_work) > self._prune_at:
-                self.unfinished_work()
 
     def _retire(self, lane: Lane) -> None:
         lane.retired = True

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from .. import _core
 from .._backing import driver
 from .._backing.libraries import cupy
-from . import captures, capturing, release
+from . import captures, capturing, release, switching
 from .device import devices, get_device, is_dormant
 
 _Method = Callable[..., Any]
@@ -51,9 +52,9 @@ def start() -> None:
         for owner, name, around in (
             (stream, "__init__", _create_stream),
             (stream, "__del__", _drop_stream),
-            (stream, "__enter__", _switch_stream),
-            (stream, "__exit__", _switch_stream),
-            (stream, "use", _switch_stream),
+            (stream, "__enter__", _enter_stream),
+            (stream, "__exit__", _exit_stream),
+            (stream, "use", _use_stream),
             (stream, "begin_capture", _begin_capture),
             (stream, "end_capture", _end_capture),
             (hook, "__enter__", _enter_hook),
@@ -80,8 +81,9 @@ def stop() -> None:
 
 def _is_owner(stream: Any) -> bool:
     """Whether dropping it destroys a stream."""
-    borrowed = getattr(stream, "_foreign_stream_ref", None) is not None
-    return getattr(stream, "device_id", -1) >= 0 and not borrowed
+    fields = vars(stream)
+    made_here = fields.get("device_id", -1) >= 0 and fields.get("_foreign_stream_ref") is None
+    return made_here and isinstance(stream, cupy.cuda.Stream)
 
 
 def _adopt(stream: Any) -> None:
@@ -103,15 +105,34 @@ def _drop_stream(
     if device is None or stream.ptr not in device.streams.owned:
         original(stream)
     else:
-        device.streams.dropped.append(stream.ptr)
-        release.tidy_if_free(device)
+        switching.after_drop(device, stream.ptr)
 
 
-def _switch_stream(original: _Method, stream: Any, *arguments: Any) -> Any:
-    result = original(stream, *arguments)
-    _core.stream_changed()
-    if captures.open_now():
-        captures.close_left_behind(lambda device: get_device(device).streams.owned)
+def _use_stream(original: _Method, stream: Any) -> Any:
+    _adopt(stream)  # The search at the start misses what gc.freeze() has hidden.
+    result = original(stream)
+    switching.after_switch()
+    return result
+
+
+def _enter_stream(original: _Method, stream: Any) -> Any:
+    _adopt(stream)
+    result = original(stream)
+    try:
+        switching.after_switch()
+    except BaseException:
+        inspect.unwrap(type(stream).__exit__)(stream, None, None, None)
+        raise
+    return result
+
+
+def _exit_stream(original: _Method, stream: Any, *arguments: Any) -> Any:
+    try:
+        if stream.ptr > driver.PER_THREAD_STREAM and not _is_owner(stream):
+            switching.before_leaving_external(stream.ptr)
+    finally:
+        result = original(stream, *arguments)
+    switching.after_switch()
     return result
 
 

@@ -183,13 +183,16 @@ static PyObject *block_get_segment(PyObject *self, void *UNUSED(closure))
     return segment;
 }
 
+/* None once its stream is gone, since the handle may by now be another's. */
 static PyObject *block_get_stream(PyObject *self, void *UNUSED(closure))
 {
     core_lock();
     Block *block = *cupy_block_slot(self);
-    int64_t stream = block ? block->arena->stream : 0;
+    const Arena *arena = block ? block->arena : NULL;
+    bool live = arena && arena->kind == ARENA_STREAM && !arena->successor;
+    int64_t stream = live ? arena->stream : 0;
     core_unlock();
-    return PyLong_FromLongLong(stream);
+    return live ? PyLong_FromLongLong(stream) : Py_NewRef(Py_None);
 }
 
 /* The block's dict of recorded streams; the given one becomes it if it has none yet. */

@@ -36,12 +36,18 @@ static PyObject *get_thread_serial(PyObject *UNUSED(module), PyObject *UNUSED(no
     return PyLong_FromLongLong(thread_serial());
 }
 
+static PyObject *thread_is_active(PyObject *UNUSED(module), PyObject *UNUSED(nothing))
+{
+    return PyBool_FromLong(this_thread.active);
+}
+
 static PyMethodDef switches[] = {
     {"set_callbacks", set_callbacks, METH_VARARGS, NULL},
     {"expect_hooks", expect_hooks, METH_NOARGS, NULL},
     {"set_observed", set_observed, METH_O, NULL},
     {"go_dormant", go_dormant, METH_NOARGS, NULL},
     {"thread_serial", get_thread_serial, METH_NOARGS, NULL},
+    {"thread_is_active", thread_is_active, METH_NOARGS, NULL},
     {NULL},
 };
 
@@ -75,12 +81,15 @@ static int add_constants(PyObject *module)
         const char *name;
         uint64_t value;
     } constants[] = {
-        CONSTANT(HEAP_UNIT),      CONSTANT(HEAP_SMALL_MAX),       CONSTANT(HEAP_SIZE_MAX),
-        CONSTANT(HEAP_NEVER),     CONSTANT(CAPTURE_BROKEN),       CONSTANT(MAX_FRAMES),
-        CONSTANT(ARENA_STREAM),   CONSTANT(ARENA_ORPHAN),         CONSTANT(ARENA_GRAPH),
-        CONSTANT(ARENA_UNMAPPED), CONSTANT(BLOCK_FREE),           CONSTANT(BLOCK_ALLOCATED),
-        CONSTANT(BLOCK_HELD),     CONSTANT(ACTION_CAPTURE_BEGIN), CONSTANT(ACTION_CAPTURE_END),
-        CONSTANT(ACTION_OOM),
+        CONSTANT(HEAP_UNIT),          CONSTANT(HEAP_SMALL_MAX),
+        CONSTANT(HEAP_SIZE_MAX),      CONSTANT(HEAP_NEVER),
+        CONSTANT(CAPTURE_BROKEN),     CONSTANT(MAX_FRAMES),
+        CONSTANT(ARENA_STREAM),       CONSTANT(ARENA_ORPHAN),
+        CONSTANT(ARENA_GRAPH),        CONSTANT(ARENA_UNMAPPED),
+        CONSTANT(BLOCK_FREE),         CONSTANT(BLOCK_ALLOCATED),
+        CONSTANT(BLOCK_HELD),         CONSTANT(ACTION_CAPTURE_BEGIN),
+        CONSTANT(ACTION_CAPTURE_END), CONSTANT(ACTION_OOM),
+        CONSTANT(HEAP_DAWN),
     };
 
     for (size_t i = 0; i < Py_ARRAY_LENGTH(constants); i++) {

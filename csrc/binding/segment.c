@@ -47,16 +47,17 @@ static void segment_dealloc(SegmentObject *self)
 static PyObject *segment_add_to(SegmentObject *self, PyObject *arguments)
 {
     ArenaObject *owner;
+    int untouched = false;
     HeapStatus status = HEAP_REFUSED;
 
-    if (!PyArg_ParseTuple(arguments, "O!", core.arena_type, &owner))
+    if (!PyArg_ParseTuple(arguments, "O!|p", core.arena_type, &owner, &untouched))
         return NULL;
     core_lock();
     Arena *arena = owner->arena;
     while (arena->successor)
         arena = arena->successor;
     if (!self->segment.account)
-        status = segment_add(&core.heap, &self->segment, arena);
+        status = segment_add(&core.heap, &self->segment, arena, untouched);
     if (status == HEAP_OK) {
         Py_INCREF(self);
         Py_INCREF(owner->account);

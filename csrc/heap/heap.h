@@ -23,6 +23,7 @@
 #define HEAP_UNIT UINT64_C(512)
 #define HEAP_SMALL_MAX (UINT64_C(1) << 20)
 #define HEAP_SIZE_MAX (UINT64_C(1) << 62)
+#define HEAP_DAWN 1 /* a stamp before any work */
 #define HEAP_NEVER UINT64_MAX
 #define HEAP_SEEN_BITS 16
 
@@ -184,7 +185,7 @@ static inline uint64_t block_address(const Block *block)
  * `thrifty` and the fit would pass `max_waste`. */
 Block *heap_take(Heap *, Arena *, SizeClass, uint64_t requested, bool thrifty);
 
-/* The block that `heap_take` would split, whatever the waste, or NULL. */
+/* The block that `heap_take` would split, whatever the waste, or NULL. It may sort a bin. */
 Block *heap_best_fit(const Arena *, SizeClass, uint64_t requested);
 
 /* Frees an allocated or parked block into its arena, or that arena's successor. Returns the free
@@ -213,8 +214,9 @@ void arena_release(Heap *, Arena *);
 /* Hands all that a live arena has, or will get back, to another live arena of its account. */
 void arena_retire(Heap *, Arena *, Arena *successor);
 
-/* Adds the caller's segment, with address, size and class set, as one free block of the arena. */
-HeapStatus segment_add(Heap *, Segment *, Arena *);
+/* Adds the caller's segment, with address, size and class set, as one free block of the arena.
+ * Unless it is `untouched`, it counts as freed just now. */
+HeapStatus segment_add(Heap *, Segment *, Arena *, bool untouched);
 
 /* Both are refused unless the whole segment is within reach. */
 HeapStatus segment_remove(Heap *, Segment *, const Reach *);

@@ -26,7 +26,7 @@ struct Slab {
 
 void heap_init(Heap *heap, void *(*allocate)(size_t, size_t), void (*deallocate)(void *))
 {
-    *heap = (Heap){.allocate = allocate, .deallocate = deallocate, .now = 1};
+    *heap = (Heap){.allocate = allocate, .deallocate = deallocate, .now = HEAP_DAWN + 1};
 }
 
 void heap_destroy(Heap *heap)
@@ -153,20 +153,19 @@ static void segment_unlink(Heap *heap, Segment *segment)
     segment->account = NULL;
 }
 
-HeapStatus segment_add(Heap *heap, Segment *segment, Arena *arena)
+HeapStatus segment_add(Heap *heap, Segment *segment, Arena *arena, bool untouched)
 {
     if (!nodes_reserve(heap, 1))
         return HEAP_NO_HOST_MEMORY;
     segment->serial = heap->next_serial++;
     segment->cached = 0;
     segment->first = node_new(heap);
-    /* A custom backing may hand out memory that the current stream is still using. */
     *segment->first = (Block){
         .size = segment->size,
         .serial = segment->serial,
         .segment = segment,
         .used_since = HEAP_NEVER,
-        .freed_at = heap->now,
+        .freed_at = untouched ? HEAP_DAWN : heap->now,
     };
     segment_link(heap, segment, arena);
     return HEAP_OK;

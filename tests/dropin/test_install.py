@@ -198,6 +198,20 @@ def test_a_dropped_pool_gives_its_memory_back(sim):
     assert sim.used_bytes == before
 
 
+def test_an_old_pool_collected_during_install_does_not_end_the_new_ones_watch():
+    result = run_on_device("""
+        import gc
+        unwrapped = cupy.cuda.Stream.begin_capture
+        gc.disable()
+        allocator.install(), allocator.uninstall()
+        get_objects = gc.get_objects
+        gc.get_objects = lambda: (gc.collect(), get_objects())[1]
+        allocator.install()
+        print(cupy.cuda.Stream.begin_capture is unwrapped)
+    """)
+    assert result == "False"
+
+
 def test_without_cupy_one_sentence_says_what_to_install():
     result = run_python("import sys, allocator; sys.modules['cupy'] = None; allocator.install()")
     last_line = result.stderr.splitlines()[-1]

@@ -395,3 +395,25 @@ def test_a_capture_on_the_second_device(any_pool):
         assert stamp_of(result) == 1
     del graph, result
     assert eventually(lambda: allocator.empty_cache() or stats(device=1).reserved_bytes == 0)
+
+
+@pytest.mark.parametrize("size", [100, MiB + 1])
+def test_a_graph_holds_little_more_than_it_asked_for(any_pool, size):
+    captured = []
+    for value in range(100):
+        with allocator.capture() as graph:
+            captured.append((graph, stamped(size, value)))
+    assert stats().reserved_bytes <= 100 * size + 22 * MiB
+    for graph, _ in captured:
+        graph.launch()
+    assert [stamp_of(result) for _, result in captured] == list(range(100))
+
+
+def test_a_graph_that_is_dropped_while_running_serves_the_next_capture(install_on, expandable):
+    install_on(8 * GiB, expandable=expandable)
+    for value in range(5):
+        with allocator.capture() as graph:
+            stamped(5 * GiB, value)
+        graph.launch()
+        del graph
+    assert stats().peak_reserved_bytes < 5.1 * GiB

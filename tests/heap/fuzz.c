@@ -108,7 +108,7 @@ static void step(void)
     } else if (operation == 13 && !segment->account) {
         uint64_t address = (uint64_t)(segment - segments) << 52;
         *segment = (Segment){.address = address, .size = 16 * size, .size_class = below(2)};
-        segment_add(&heap, segment, arena);
+        segment_add(&heap, segment, arena, below(2));
     } else if (operation == 14) {
         below(2) ? segment_remove(&heap, segment, &reach)
                  : segment_move(&heap, segment, arena, &reach);
@@ -192,7 +192,7 @@ static void corrupt(void)
     Arena *arena = arenas[0][0];
 
     segments[0] = (Segment){.size = 1 << 20};
-    segment_add(&heap, segments, arena);
+    segment_add(&heap, segments, arena, false);
     Block *used = blocks[0] = heap_take(&heap, arena, CLASS_SMALL, 1000, false);
     Block *rest = used->next;
 
