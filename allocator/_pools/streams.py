@@ -62,10 +62,9 @@ class Streams:
         self._lanes: dict[int, Lane] = {}
         self._external: dict[int, Lane] = {}
         self._threads: dict[int, weakref.ref[_Thread]] = {}
-        self._last_work: list[Event] = []
         self._prune_at = 16
         # These change without the gate, as streams are made, left and dropped.
-        self._left: deque[Event] = deque()
+        self._last_work: dict[Event, None] = {}
         self.owned: set[int] = set()
         self.dropped: deque[int] = deque()
 
@@ -100,18 +99,17 @@ class Streams:
 
     def note_last_work(self, handle: int) -> None:
         """Let later fences wait for a stream that cannot be touched again. It needs no gate."""
-        self._left.append(Event(self._device, handle))
+        self._last_work[Event(self._device, handle)] = None
 
     @property
     def worth_pruning(self) -> bool:
-        return len(self._left) + len(self._last_work) > self._prune_at
+        return len(self._last_work) > self._prune_at
 
     def unfinished_work(self) -> list[Event]:
         """Events for what streams that were destroyed, or left, may still be running."""
-        while self._left:
-            self._last_work.append(self._left[0])
-            self._left.popleft()
-        self._last_work = [event for event in self._last_work if not event.done()]
+        for event in list(self._last_work):
+            if event.done():
+                self._last_work.pop(event, None)
         self._prune_at = 2 * len(self._last_work) + 16
         return list(self._last_work)
 

@@ -23,7 +23,8 @@
 #endif
 
 typedef struct {
-    PyObject_HEAD PyObject *parent;
+    PyObject_HEAD
+    PyObject *parent;
     PyObject *owner; /* what the callbacks are told about */
     int device;
     uint32_t pool_id;
@@ -33,7 +34,8 @@ typedef struct {
 } AccountObject;
 
 typedef struct {
-    PyObject_HEAD AccountObject *account;
+    PyObject_HEAD
+    AccountObject *account;
     Arena *arena;
     uint64_t stream_id; /* if not 0, the driver's id of the stream that its handle must name */
 } ArenaObject;
@@ -41,7 +43,8 @@ typedef struct {
 /* While it is in the heap, the heap holds a reference to it, and it holds one to its account. So
  * no destructor can free device memory: only `remove` lets go of `memory`. */
 typedef struct {
-    PyObject_HEAD PyObject *memory;
+    PyObject_HEAD
+    PyObject *memory;
     int64_t stream;
     bool expandable;
     Segment segment;

@@ -7,13 +7,15 @@
 #include "core.h"
 
 typedef struct {
-    PyObject_HEAD intptr_t ptr;
+    PyObject_HEAD
+    intptr_t ptr;
     size_t size;
     int device_id;
 } BaseMemory;
 
 typedef struct {
-    PyObject_HEAD void *vtable;
+    PyObject_HEAD
+    void *vtable;
     intptr_t ptr;
     int device_id;
     PyObject *mem;

@@ -5,7 +5,8 @@
 enum { BOTH_OWNERS, DRIVER_GONE, OBJECT_GONE };
 
 typedef struct {
-    PyObject_HEAD int *flag;
+    PyObject_HEAD
+    int *flag;
     void (*destructor)(void *);
 } LifeObject;
 

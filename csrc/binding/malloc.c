@@ -6,7 +6,8 @@ enum { CACHED_ROUTES = 16 };
 
 /* One pool's arenas, by place. Python fills `routes`, and retires an arena when it takes it out. */
 typedef struct {
-    PyObject_HEAD PyObject *routes;
+    PyObject_HEAD
+    PyObject *routes;
     PyObject *on_miss;
     struct {
         Place place;
@@ -17,14 +18,16 @@ typedef struct {
 /* An entry into a pool's context. It lives in a context variable, which tasks inherit and may keep
  * after the `with` block has ended, and which other threads may be handed. */
 typedef struct ScopeObject {
-    PyObject_HEAD RouterObject *router, *instead_of;
+    PyObject_HEAD
+    RouterObject *router, *instead_of;
     struct ScopeObject *outer;
     long long thread;
     char open;
 } ScopeObject;
 
 typedef struct {
-    PyObject_HEAD vectorcallfunc vectorcall;
+    PyObject_HEAD
+    vectorcallfunc vectorcall;
     PyObject *owner;
     RouterObject *router;
 } MallocObject;

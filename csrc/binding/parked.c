@@ -6,7 +6,8 @@
 #include "core.h"
 
 typedef struct {
-    PyObject_HEAD Block *block;
+    PyObject_HEAD
+    Block *block;
     unsigned long long size, capture;
 } ParkedObject;
 

@@ -154,8 +154,8 @@ static void set_up(void)
         account_init(&accounts[i], &total);
         accounts[i].max_waste = any_size();
         for (int j = 0; j < ARENAS; j++)
-            arenas[i][j] = arena_new(&heap, &accounts[i], j == 1 ? ARENA_UNMAPPED : ARENA_STREAM, j,
-                                     0, false);
+            arenas[i][j] =
+                arena_new(&heap, &accounts[i], j == 1 ? ARENA_UNMAPPED : ARENA_STREAM, j, 0, false);
     }
 }
 
