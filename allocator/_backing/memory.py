@@ -28,6 +28,16 @@ def allocate_whole(raw: RawAllocator | None, size: int) -> Any:
     return pointer
 
 
+def free_whole(raw: RawAllocator | None, pointer: Any) -> None:
+    """Free it now if it is surely ours alone. Anything else is freed by dropping it.
+
+    Without a GIL, dropping may leave the destructor for the allocating thread to run later.
+    """
+    if raw is None or raw is cupy.cuda.malloc_managed:
+        address, pointer.mem.ptr = pointer.mem.ptr, 0
+        runtime.free(address)
+
+
 def free_bytes() -> int:
     """The current device's estimate."""
     return int(runtime.memGetInfo()[0])

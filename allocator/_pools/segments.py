@@ -86,9 +86,12 @@ class Segments:
         ]
 
     def _release(self, segment: _core.Segment, reach: Reach) -> bool:
-        released = segment.remove(reach)
-        self._heap.pool.count(self._heap.device.index, "device_frees", released)
-        return released
+        pool, pointer = self._heap.pool, segment.memory
+        if not segment.remove(reach):
+            return False
+        pool.count(self._heap.device.index, "device_frees")
+        memory.free_whole(pool.allocator.raw, pointer)
+        return True
 
 
 @dataclass(frozen=True)

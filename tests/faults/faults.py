@@ -89,7 +89,8 @@ class Interrupt(Fault):
     def points(self, work):
         found = {}
         self._watch(work, found.setdefault)
-        return list(found)
+        # From 3.14, `with lock` can be interrupted between taking the lock and guarding it.
+        return [point for point in found if point[0] != "__enter__"]
 
     def strike(self, point, work, live):
         def interrupt(here):

@@ -10,7 +10,7 @@ def held():
     synchronize()
     gc.collect()
     gc.collect()
-    sys._clear_type_cache()
+    getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
     ours = tracemalloc.take_snapshot().filter_traces(
         [tracemalloc.Filter(False, name) for name in ("*/allocator/sim/*", tracemalloc.__file__)]
     )

@@ -156,7 +156,7 @@ def test_a_file_cut_anywhere_is_called_truncated(refusal, form):
         (b'{"traceEvents": []}', "it has no 'segments'"),
         (b'{"segments": null}', "it has no 'segments'"),
         ([1, 2], "it has no 'segments'"),
-        (b'{"segments": [],\n}', "not valid JSON at line 2, column 1"),
+        (b'{"segments": [],\n?}', "not valid JSON at line 2, column 1"),
         (b'{"segments": []}\n{"segments": []}', "more text follows"),
         (pickle.dumps({"segments": []}) * 2, "more data follows"),
         (TEXT.encode("cp1252"), "save it as UTF-8"),
