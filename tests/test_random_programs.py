@@ -3,6 +3,7 @@
 The simulator runs the newest work first, so memory that is reused too early gives wrong bytes.
 """
 
+import gc
 import itertools
 import os
 
@@ -37,6 +38,8 @@ from tests.support import (
 
 pytestmark = pytest.mark.sim
 
+# Results must not be at stake themselves.
+RESULTS_POOL = cupy.cuda.MemoryPool()
 POOLS = ["default", "a", "b"]
 sizes = st.sampled_from([512, 3000, MiB, 3 * MiB, 16 * MiB, 16 * MiB, 40 * MiB])
 pick = st.integers(0, 99)
@@ -50,7 +53,6 @@ class Program(RuleBasedStateMachine):
     def begin(self, expandable, max_cache):
         self.simulator = allocator.sim.current()
         self.values = itertools.cycle(range(1, 256))
-        self.outside = cupy.cuda.MemoryPool()  # for results, which must not be at stake themselves
         self.spare_results = [self.result_block() for _ in range(120)]
         self.others_hold = self.simulator.used_bytes
         self.installed = allocator.install(expandable=expandable, max_cache=max_cache)
@@ -61,7 +63,7 @@ class Program(RuleBasedStateMachine):
         self.served = self.peak = 0
 
     def result_block(self):
-        with cupy.cuda.using_allocator(self.outside.malloc):
+        with cupy.cuda.using_allocator(RESULTS_POOL.malloc):
             return empty(512)
 
     def new_array(self, size):
@@ -260,7 +262,9 @@ def run(program, examples):
     settings = hypothesis.settings(
         max_examples=examples, stateful_step_count=50, phases=phases, report_multiple_bugs=False
     )
+    gc.collect()  # An earlier test's pool of CuPy's would otherwise free its cache at any moment.
     run_state_machine_as_test(program, settings=settings)
+    RESULTS_POOL.free_all_blocks()
 
 
 def test_no_program_sees_wrong_bytes_or_wrong_figures():

@@ -45,7 +45,10 @@ class Graph:
         self._require_ready().upload(stream)
 
     def debug_dot_str(self, flags: int = 0) -> str:
-        return str(self._require_ready().debug_dot_str(flags))
+        graph = self._require_ready()
+        if not hasattr(graph, "debug_dot_str"):
+            raise NotImplementedError("debug_dot_str() needs CuPy 14 or later")
+        return str(graph.debug_dot_str(flags))
 
     def keep(self, *objects: object) -> None:
         """Keep objects, such as its inputs, alive until the graph and its launches are gone.

@@ -38,7 +38,7 @@ def test_importing_changes_nothing_and_needs_neither_cupy_nor_cuda():
         from allocator import capture, install, memory_stats, mempool
         assert not allocator.is_installed() and allocator.pools() == {}
         allocator.empty_cache(), allocator.uninstall()
-        print([name for name in ("cupy", "cuda", "numpy", "rich") if name in sys.modules])
+        print([name for name in ("cupy", "cuda.bindings", "numpy", "rich") if name in sys.modules])
     """)
     assert (result.stdout, result.stderr) == ("[]\n", "")
 

@@ -75,7 +75,9 @@ assert_flat("threads", lambda: (in_thread(on_own_stream), allocator.empty_cache(
 block = pool.malloc(KiB)
 state = pool._state.default
 heap = state.heaps[0]
-shared = [type(block), type(block.mem), block.mem._segment, heap, heap.account, state.router]
+shared = [block.mem._segment, heap, heap.account, state.router]
+if getattr(sys, "_is_gil_enabled", lambda: True)():  # Without it, types are not counted exactly.
+    shared += type(block), type(block.mem)
 shared += state.routes.values()
 pool.malloc(KiB)  # for the router's own reference
 before = list(map(sys.getrefcount, shared))

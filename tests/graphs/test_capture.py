@@ -50,7 +50,8 @@ def test_it_makes_its_stream_current_and_gives_cupys_methods(pool):
         graph.upload()
         graph.launch(given)
         assert stamp_of(result, given) == 8
-        assert "digraph" in graph.debug_dot_str()
+        if hasattr(cupy.cuda.Graph, "debug_dot_str"):
+            assert "digraph" in graph.debug_dot_str()
         graph.close()
         graph.close()
         with pytest.raises(RuntimeError, match="closed"):
