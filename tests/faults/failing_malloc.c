@@ -24,8 +24,9 @@ static int in_simulator(void)
     return !globals || !PyDict_Contains(globals, marker);
 }
 
-/* The simulator's C side builds arguments before it pauses anything, and CPython leaks a function's
- * arguments if it cannot make one of its cells. This is too slow to ask every time. */
+/* The simulator's C side builds arguments before it pauses anything. CPython leaks a function's
+ * arguments if it cannot make one of its cells, and 3.13 crashes later if it cannot make a
+ * function. This is too slow to ask every time. */
 static int caller_is_spared(void)
 {
     void *callers[16];
@@ -35,7 +36,8 @@ static int caller_is_spared(void)
         if (!dladdr(callers[i], &found))
             continue;
         if (strstr(found.dli_fname, "_libcuda") ||
-            (found.dli_sname && strcmp(found.dli_sname, "PyCell_New") == 0))
+            (found.dli_sname && (strcmp(found.dli_sname, "PyCell_New") == 0 ||
+                                 strncmp(found.dli_sname, "PyFunction_New", 14) == 0)))
             return 1;
     }
     return 0;
