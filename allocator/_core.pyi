@@ -35,6 +35,7 @@ _EventRow: TypeAlias = tuple[int, int, int, int, int, int, int, int]
 @final
 class Account:
     novel_at: int
+    peak_demand: int
     max_waste: int
     max_cache: int
     def __new__(

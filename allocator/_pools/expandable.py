@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _core
 from .._backing import driver, memory
@@ -40,6 +40,14 @@ _HOLES = Reach(unmapped=True)
 _address_of = attrgetter("address")
 # Offset and size of each stretch to map
 _Gaps = list[tuple[int, int]]
+
+
+class _Placement(NamedTuple):
+    needed: int
+    segment: _core.Segment
+    offset: int
+    gaps: _Gaps
+    room_after: int  # how far the last gap's hole goes on
 
 
 class Expandable:
@@ -75,17 +83,26 @@ class Expandable:
         with self._busy:
             while not (options := list(self._placements(request, reach))):
                 self._add_range(request)
-        least, _, offset, segment, gaps, room_after = min(options, key=lambda option: option[:3])
-        ahead = -gaps[-1][1] % self._page_size(request.large) if gaps else 0
-        if gaps and request.large and not self._heap.novelty.exploring:
-            extra = int(self._heap.account.reserved * _SETTLED_GROWTH)
-            ahead += round_up(extra, self._page_size(large=True))
+        page, extra = self._page_size(request.large), self._extra_for(request)
+
+        def rank(option: _Placement) -> tuple[int, ...]:
+            # Filling holes one by one would take a repeating program many passes to settle.
+            cramped = option.needed > 0 and option.room_after < extra
+            return cramped, option.needed, option.segment.serial, option.offset
+
+        least, segment, offset, gaps, room_after = min(options, key=rank)
+        ahead = -gaps[-1][1] % page + round_up(extra, page) if gaps else 0
         preferred = least + min(ahead, room_after)
         return _Mapping(self, request, reach, segment, offset, gaps, preferred, least)
 
-    def _placements(
-        self, request: "Request", reach: Reach
-    ) -> Iterator[tuple[int, int, int, _core.Segment, _Gaps, int]]:
+    def _extra_for(self, request: "Request") -> int:
+        heap = self._heap
+        extra = int(heap.account.reserved * _SETTLED_GROWTH)
+        room_to_spare = heap.headroom() > 2 * (request.rounded + extra)
+        settled = not (heap.novelty.exploring or request.capture)
+        return extra if request.large and settled and room_to_spare else 0
+
+    def _placements(self, request: "Request", reach: Reach) -> Iterator[_Placement]:
         size = request.rounded
         for segment in self._ranges:
             for run in segment.runs(size, reach) if segment.large == request.large else ():
@@ -98,7 +115,7 @@ class Expandable:
                     if start + size <= end:
                         gaps, room_after = self._gaps(holes, start, start + size)
                         needed = sum(length for _, length in gaps)
-                        yield needed, segment.serial, start, segment, gaps, room_after
+                        yield _Placement(needed, segment, start, gaps, room_after)
 
     def _gaps(self, holes: list[tuple[int, int]], start: int, end: int) -> tuple[_Gaps, int]:
         """What to map so that a range is whole, and how far the last gap's hole goes on."""
@@ -112,7 +129,7 @@ class Expandable:
         return gaps, room_after
 
     def _page_size(self, large: bool) -> int:
-        size = min(self._heap.novelty.peak_demand // _PAGES_PER_PEAK, _MAX_PAGE) if large else 0
+        size = min(self._heap.account.peak_demand // _PAGES_PER_PEAK, _MAX_PAGE) if large else 0
         return max(size - size % self._granule, self._granule)
 
     def _add_range(self, request: "Request") -> None:
@@ -160,7 +177,7 @@ class Expandable:
         heap = self._heap
         if not plan.least or not heap.novelty.exploring:
             return 0
-        tolerated = max(heap.watermark, int(heap.novelty.peak_demand * (1 + _TOLERATED_IDLE)))
+        tolerated = max(heap.watermark, int(heap.account.peak_demand * (1 + _TOLERATED_IDLE)))
         return heap.account.reserved + plan.preferred - tolerated
 
     def note_released(self, extent: Extent) -> None:

@@ -23,7 +23,6 @@ def serve(pool: PoolState, size: Any) -> Any:
 
     pointer = request.take(thrifty=True)
     if pointer is None:
-        request.heap.novelty.note_miss(request.rounded)
         pointer = _from_cache(request)
     if pointer is None:
         _check_fragments(request)
@@ -41,6 +40,7 @@ def _recover(request: Request) -> Any:
     except recovery.CacheInTheWay:
         raise explanation.cache_limit(request) from None
     if pointer is None:
+        request.heap.novelty.forget_failed_demand(request.heap.watermark)
         raise explanation.out_of_memory(request, attempts)
     return pointer
 
@@ -123,14 +123,15 @@ def _release_before_growing(request: Request) -> None:
         plan = request.plan(request.reach())
         if heap.options.fail_on_cache_limit_hit and recovery.shortfall(request, plan) > 0:
             return  # so that recovery can raise with nothing released
-        if heap.store.excess(plan) <= 0:
+        excess, reach = heap.store.excess(plan), device.reach(request.lane)
+        if excess <= 0 or not release.total(heap.idle(reach.after_fence()), plan):
             return
-        if not release.total(heap.idle(device.reach(request.lane).after_fence()), plan):
-            return
+        # What has stayed idle since the last fence is the least likely to be missed.
+        long_idle_will_do = release.total(heap.idle(reach), plan) >= excess
 
     def release_excess() -> None:
         store, plan = heap.store, request.plan(request.reach())
-        quiet = device.reach(request.lane)
+        quiet = reach if long_idle_will_do else device.reach(request.lane)
         for extent in release.up_to(store.excess(plan), heap.idle(quiet), quiet, plan):
             store.note_released(extent)
 

@@ -22,7 +22,6 @@ class Novelty:
         self._start = 0
         self._counted_from = 0
         self._fences = 0
-        self.peak_demand = 0
 
     @property
     def exploring(self) -> bool:
@@ -35,11 +34,8 @@ class Novelty:
     def note_news(self) -> None:
         self._account.novel_at = self._account.served
 
-    def note_miss(self, size: int) -> None:
-        demand = self._account.allocated + size
-        if demand > self.peak_demand + self.peak_demand // 1000:
-            self.peak_demand = demand
-            self.note_news()
+    def forget_failed_demand(self, most_held: int) -> None:
+        self._account.peak_demand = min(self._account.peak_demand, most_held)
 
     def note_fence(self) -> None:
         self._fences += 1
@@ -47,4 +43,4 @@ class Novelty:
     def start_over(self) -> None:
         self._account.forget_sizes()
         self._start = self._account.served
-        self.peak_demand = 0
+        self._account.peak_demand = 0

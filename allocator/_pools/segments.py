@@ -23,15 +23,17 @@ _SIZES_PER_DOUBLING = 16
 # Rounding up buys reuse with memory, and may spend this share of the headroom on one segment.
 _ROUNDING_BUDGET = 0.02
 _REFUSALS_PER_SIZE = 8
-# A program that repeats itself, and has missed released sizes this often, keeps all it has.
-_SETTLED_REGRETS = 4
+# A program that repeats itself keeps all it has after this many setbacks. A release is one, and
+# having to get a released size again counts as several.
+_SETBACKS = 24
+_SETBACKS_PER_REGRET = 6
 
 
 class Segments:
     def __init__(self, heap: "Heap") -> None:
         self._heap = heap
         self._released_sizes: set[int] = set()
-        self._settled_regrets = 0
+        self._setbacks = 0
         self._refusals: Counter[int] = Counter()
 
     def plan(self, request: "Request", reach: Reach) -> Plan:
@@ -52,18 +54,19 @@ class Segments:
         """Whatever would pass the watermark, unless an earlier release is what led to the miss."""
         if plan.preferred in self._released_sizes:
             return 0
-        if self._settled_regrets >= _SETTLED_REGRETS and not self._heap.novelty.exploring:
+        if self._setbacks >= _SETBACKS and not self._heap.novelty.exploring:
             return 0
         return self._heap.account.reserved + plan.preferred - self._heap.watermark
 
     def note_released(self, extent: Extent) -> None:
         self._released_sizes.add(extent.size)
+        self._setbacks += not self._heap.novelty.exploring
 
     def note_grown(self, size: int) -> None:
         if self._heap.novelty.exploring:
-            self._settled_regrets = 0
+            self._setbacks = 0
         elif size in self._released_sizes:
-            self._settled_regrets += 1
+            self._setbacks += _SETBACKS_PER_REGRET
         self._heap.pool.count(self._heap.device.index, "device_allocs")
 
     def keeps_whole(self, segment: _core.Segment) -> bool:
@@ -73,7 +76,7 @@ class Segments:
 
     def forget_regrets(self) -> None:
         self._released_sizes.clear()
-        self._settled_regrets = 0
+        self._setbacks = 0
         self._refusals.clear()
 
     def idle(self, reach: Reach) -> list[Extent]:

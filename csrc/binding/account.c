@@ -203,6 +203,7 @@ static PyMemberDef account_members[] = {
     COUNTER("served", account.totals.served, READONLY),
     COUNTER("stranded_blocks", account.stranded_blocks, READONLY),
     COUNTER("novel_at", account.novel_at, 0),
+    COUNTER("peak_demand", account.peak_demand, 0),
     COUNTER("max_waste", account.max_waste, 0),
     COUNTER("max_cache", max_cache, 0),
     {NULL},

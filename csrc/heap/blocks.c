@@ -1,15 +1,27 @@
 /* The hot path: taking a block and giving it back. */
 #include "internal.h"
 
-static inline void note_size(Account *account, uint64_t size)
+static inline bool is_new_size(Account *account, uint64_t size)
 {
     uint64_t hash = size * UINT64_C(0x9e3779b97f4a7c15) >> (64 - HEAP_SEEN_BITS);
     uint64_t *word = &account->seen_sizes[hash / 64], bit = UINT64_C(1) << hash % 64;
+    bool seen = *word & bit;
 
-    if (UNLIKELY(!(*word & bit))) {
-        *word |= bit;
+    *word |= bit;
+    return !seen;
+}
+
+/* Hits count too, so a program that repeats itself has no news after its first pass. */
+static inline void note_news(Account *account, uint64_t size)
+{
+    uint64_t demand = account->totals.bytes[USE_ALLOCATED] + size;
+
+    if (UNLIKELY(demand > account->peak_demand + account->peak_demand / 1024)) {
+        account->peak_demand = demand;
         account->novel_at = account->totals.served;
     }
+    if (size > HEAP_SMALL_MAX && UNLIKELY(is_new_size(account, size)))
+        account->novel_at = account->totals.served;
 }
 
 static inline bool wastes_segment(const Arena *arena, const Block *block, uint64_t size)
@@ -30,8 +42,7 @@ Block *heap_take(Heap *heap, Arena *arena, SizeClass size_class, uint64_t reques
 {
     uint64_t size = heap_round(requested);
 
-    if (size > HEAP_SMALL_MAX)
-        note_size(arena->account, size);
+    note_news(arena->account, size);
     Block *block = heap_best_fit(arena, size_class, requested);
     if (UNLIKELY(!block) || (thrifty && wastes_segment(arena, block, size)) ||
         !nodes_reserve(heap, 1))

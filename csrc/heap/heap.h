@@ -110,9 +110,10 @@ typedef struct {
 
 struct Account {
     Totals totals;
-    Account *parent;    /* counts this account's bytes too, which gives true joint peaks */
-    uint64_t max_waste; /* `heap_take` refuses an idle segment that is larger by more than this */
-    uint64_t novel_at;  /* `totals.served` when a large size was last seen for the first time */
+    Account *parent;      /* counts this account's bytes too, which gives true joint peaks */
+    uint64_t max_waste;   /* `heap_take` refuses an idle segment that is larger by more than this */
+    uint64_t novel_at;    /* `totals.served` at the last new large size or new `peak_demand` */
+    uint64_t peak_demand; /* the most bytes wanted at once, to a thousandth; stats never reset it */
     uint64_t stranded_blocks;
     Segment *segments;
     Arena *arenas;

@@ -28,6 +28,13 @@ def test_or_go_to_where_they_are_needed(every_other):
     assert stats().peak_reserved_bytes <= 8 * SIZE * 1.05
 
 
+def test_a_request_that_failed_does_not_stop_that(every_other):
+    with pytest.raises(MemoryError):
+        empty(2**50)
+    empty(4 * SIZE)
+    assert stats().peak_reserved_bytes <= 8 * SIZE * 1.05
+
+
 def test_a_hole_can_be_mapped_again(every_other):
     allocator.empty_cache()
     array = stamped(SIZE, 9)
