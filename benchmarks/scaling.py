@@ -39,7 +39,7 @@ def bookkeeping(count: int) -> None:
     used = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     required = sys.getsizeof(blocks[0]) + sys.getsizeof(cupy.cuda.BaseMemory())
-    print(f"\nBookkeeping: {used / count - required:.0f} bytes a block, at {count:,} blocks")
+    print(f"Bookkeeping: {used / count - required:.0f} bytes a block, at {count:,} blocks\n")
 
 
 def resident_bytes() -> int:
@@ -84,8 +84,8 @@ def main() -> None:
     quick = harness.parser(__doc__).parse_args().quick
     harness.choose_device()
     scale, rounds = (100, 2) if quick else (1, 15)
+    bookkeeping(10**6 // scale)  # first, since the heap recycles the nodes of earlier pools
     time_by_live_blocks([n for n in (10**3, 10**4, 10**5, 10**6) if n * scale <= 10**6], rounds)
-    bookkeeping(10**6 // scale)
     host_memory_over_time(10**8 // scale)
     time_after_history(10**5 // scale, 10**4 // scale, rounds)
 
