@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import importlib.util
 import json
 import os
 import platform
@@ -22,11 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from .._backing.libraries import NoDeviceError
+    from .._backing.libraries import NoDeviceError, cupy
     from . import devices
 
     for name, value in _versions():
         _line(name, value)
+    if importlib.util.find_spec("cupy") is None:
+        cupy.load()  # for its error, which says what to install
     if not arguments.sim and not devices.has_gpu():
         print(f"\n{NoDeviceError('the driver reports none')}", file=sys.stderr)
         print("`python -m allocator doctor --sim` checks that device instead.", file=sys.stderr)

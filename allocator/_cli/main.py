@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(spell_out_switches(list(sys.argv[1:] if argv is None else argv)))
     try:
         return int(_COMMANDS[arguments.command].main(arguments))
-    except (UsageError, NoDeviceError, ModuleNotFoundError) as error:
+    except (UsageError, NoDeviceError, ImportError) as error:
         print(f"allocator: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -94,10 +94,9 @@ class _Inquest:
         self.capture_open = attempts.capture_open or request.capturing
         total = self.heap.overall.device_bytes
         self.held_by_others = max(0, total - self.free - self.overall["reserved_bytes"])
-        own_stream = Reach(own=request.arena, also=request.reach().also)
-        self.on_other_streams = self.heap.account.bytes_within(
-            ALL_CACHED._replace(own=own_stream.own, also=own_stream.also)
-        ) - self.heap.account.bytes_within(own_stream)
+        account, own = self.heap.account, Reach(own=request.arena)
+        everything = ALL_CACHED._replace(own=request.arena)
+        self.on_other_streams = account.bytes_within(everything) - account.bytes_within(own)
         has_limit = bool(self.heap.ledger.limit or self.heap.overall.limit)
         self.limited = has_limit and self.heap.room() < request.rounded
 

@@ -57,11 +57,11 @@ def _checked_size(size: Any) -> int:
 
 def _from_cache(request: Request) -> Any:
     heap = request.heap
-    if refused := request.arena.best_fit(request.rounded, request.large):
-        # It is idle, and so much larger than the request that splitting it could pin too much.
-        if heap.segments.keeps_whole(refused):
-            return None
-        refused.splittable = True
+    if fit := request.arena.best_fit(request.rounded, request.large):
+        # Another thread has just freed it, or it is idle and splitting it could pin too much.
+        if (pointer := request.take(thrifty=True)) is not None or heap.segments.keeps_whole(fit):
+            return pointer
+        fit.splittable = True
         return request.take()
 
     reach = request.reach()

@@ -199,7 +199,6 @@ static PyMemberDef account_members[] = {
     COUNTER("allocated", account.totals.bytes[USE_ALLOCATED], READONLY),
     COUNTER("cached", account.totals.bytes[USE_CACHED], READONLY),
     COUNTER("pending", account.totals.bytes[USE_PENDING], READONLY),
-    COUNTER("graph", account.totals.bytes[USE_GRAPH], READONLY),
     COUNTER("served", account.totals.served, READONLY),
     COUNTER("stranded_blocks", account.stranded_blocks, READONLY),
     COUNTER("novel_at", account.novel_at, 0),

@@ -8,7 +8,7 @@
 typedef struct {
     PyObject_HEAD
     Block *block;
-    unsigned long long size, capture;
+    unsigned long long capture;
 } ParkedObject;
 
 static void park(Block *block, BlockState state)
@@ -31,7 +31,6 @@ void parked_hand_over(Block *block)
     ParkedObject *parked = PyObject_New(ParkedObject, core.parked_type);
     if (parked) {
         parked->block = block;
-        parked->size = block->size;
         parked->capture = block->arena->capture;
         call_from_destructor(core.on_parked, "OOO", owner, parked, streams ? streams : Py_None);
         Py_DECREF(parked);
@@ -75,7 +74,6 @@ static PyMethodDef parked_methods[] = {
 };
 
 static PyMemberDef parked_members[] = {
-    {"size", T_ULONGLONG, offsetof(ParkedObject, size), READONLY, NULL},
     {"capture", T_ULONGLONG, offsetof(ParkedObject, capture), READONLY, NULL},
     {NULL},
 };

@@ -7,6 +7,12 @@ import allocator
 import allocator.sim
 from tests.support import ROOT, MiB, empty, run_command, run_python
 
+WITHOUT_CUPY = """
+    import runpy, sys
+    sys.modules["cupy"] = None
+    runpy.run_module("allocator", run_name="__main__")
+"""
+
 
 def command(*arguments, **keywords):
     return run_command("-m", "allocator", *arguments, **keywords)
@@ -58,14 +64,18 @@ def test_report_needs_neither_cupy_nor_a_device(pool, tmp_path):
     with allocator.mempool("activations"):
         empty(MiB)
     allocator.dump_snapshot(tmp_path / "snapshot.json")
-    code = """
-        import runpy, sys
-        sys.modules["cupy"] = None
-        runpy.run_module("allocator", run_name="__main__")
-    """
-    result = run_python(code, "report", tmp_path / "snapshot.json", "-o", tmp_path / "out.html")
+    result = run_python(
+        WITHOUT_CUPY, "report", tmp_path / "snapshot.json", "-o", tmp_path / "out.html"
+    )
     assert (result.returncode, result.stderr) == (0, "")
     assert "activations" in (tmp_path / "out.html").read_text()
+
+
+@pytest.mark.parametrize("arguments", [["demo"], ["doctor", "--sim"], ["run", "-m", "this"]])
+def test_without_cupy_one_sentence_says_what_to_install(arguments):
+    result = run_python(WITHOUT_CUPY, *arguments)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert "cupy-cuda12x" in result.stderr
 
 
 def test_the_demo_measures_both_and_shows_the_graph_hazard():
