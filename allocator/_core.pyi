@@ -38,6 +38,7 @@ class Account:
     peak_demand: int
     max_waste: int
     max_cache: int
+    overdue: bool
     def __new__(
         cls, device: int, pool_id: int, parent: Account | None, owner: object, /
     ) -> Self: ...

@@ -69,19 +69,25 @@ def _make_cache_adoptable(device: Device, key: int) -> Fence | None:
     if needed_to_fit and (fence := fence or device.start_fence(lane)):
         fence.seal()  # so that a capture that runs short can still wait for it
         if fence.passed:
-            _release_unadoptable_pages(device)
+            _release_unfit_cache(device)
     return fence
 
 
-def _release_unadoptable_pages(device: Device) -> None:
-    """A segment can move to the capture's pool, but a page belongs to its own pool's addresses."""
+def _release_unfit_cache(device: Device) -> None:
+    """Room is short, and the capture will not be able to release what it cannot use.
+
+    That may be cache from which the warm-up has already released what the step needs first, or
+    another pool's pages, which unlike segments cannot change pools.
+    """
     with device.gate, driver.On(device.index):
         device.tidy()
         for heap in device.heaps:
-            pool, allocator = heap.pool, heap.pool.allocator
-            encloses = pool is allocator.default or pool.entered_by_caller
-            movable = heap.expandable and heap.options.release_before_grow
-            if movable and encloses and pool is not allocator.pool_in_context():
+            pool, options = heap.pool, heap.options
+            in_use_elsewhere = pool.scopes and not pool.entered_by_caller
+            allowed = options.release_before_grow and not options.fail_on_cache_limit_hit
+            stuck = heap.expandable and pool is not pool.allocator.pool_in_context()
+            if allowed and not in_use_elsewhere and (stuck or heap.has_released):
                 quiet = device.reach(device.current_lane())
                 if not device.capture_is_open():
                     release.up_to(ANY_TIME, heap.idle(quiet), quiet)
+                    heap.start_over()

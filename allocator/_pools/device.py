@@ -149,6 +149,12 @@ class Device:
     def reap_graphs(self) -> None:
         """Take back the memory of graphs that are gone, without calling the driver."""
         self.if_free(lambda: self.discarded.extend(captures.reap(self.index)))
+        self.look_again_on_next_free(True)
+
+    def look_again_on_next_free(self, overdue: bool) -> None:
+        """Whether a cache that is over its ceiling makes any free take the slow path."""
+        for heap in self.heaps:
+            heap.account.overdue = overdue
 
     def begin(self, step: Callable[[], _Result]) -> _Result | None:
         """Take a step that uses the streams' handles, unless a capture is open."""

@@ -7,7 +7,7 @@ from .. import _core
 from .._backing import driver, memory
 from .._errors import CacheLimitError, FragmentationError
 from .._sizes import format_bytes as size_of
-from . import release
+from . import captures, release
 from .reach import ALL_CACHED, ANY_TIME, Reach
 from .recovery import Attempts
 from .request import Request
@@ -111,7 +111,7 @@ class _Inquest:
                 account, state = heap.account, " (closed)" * heap.pool.closed
                 usage = f"{size_of(account.allocated)} in use of {size_of(account.reserved)} held"
                 yield f"pool {heap.pool.name!r}{state}", usage
-        yield "graphs", self._amount("graph", "is held for graphs that can still run")
+        yield "graphs", self._amount("graph", "is held for graphs, captured or being captured")
         yield "capture", self._capture()
         yield "garbage collector", self._skipped() or "ran, and did not free enough"
         yield "on_oom callbacks", self._callbacks()
@@ -151,7 +151,7 @@ class _Inquest:
             return "nothing is cached for them"
         return f"{held}, " + (
             "and a capture forbids the fence that would free it up"
-            if self.capture_open
+            if self.capture_open and self.request.could_borrow(ALL_CACHED)
             else "in pieces that are too small"
         )
 
@@ -196,7 +196,7 @@ class _Inquest:
         if self.attempts.hopeless:
             yield "Ask for less at a time: process the data in pieces, or check the array's shape."
             return
-        if self.capture_open:
+        if self.capture_open and self.overall["cached_bytes"]:
             yield "Call allocator.empty_cache() before the capture begins, or retry after it ends."
         room = max(0, min(self.heap.room(), self.free))
         fragmented = self.overall["fragmented_bytes"] + room >= wanted > room
@@ -206,10 +206,13 @@ class _Inquest:
             yield "Give long-lived arrays a pool of their own, with allocator.mempool()."
         if self.on_other_streams and not options.share_streams:
             yield "Turn share_streams on."
-        if self.overall["graph_bytes"]:
+        if self.overall["graph_bytes"] and captures.any_closed_graph_lives():
             yield "Drop graphs that are no longer needed, or capture them into one pool=."
         if not self.limited and self.held_by_others >= wanted - room > 0:
             yield "Empty other libraries' caches, as with allocator.on_oom(torch.cuda.empty_cache)."
+        if not self.overall["allocated_bytes"]:
+            yield "Ask for less at a time, or use a larger device."
+            return
         yield (
             f"Free some of the {size_of(self.overall['allocated_bytes'])} of live arrays. "
             "Cached FFT plans count (cupy.fft.config.get_plan_cache().clear()), and "

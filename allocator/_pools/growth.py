@@ -47,7 +47,8 @@ def _recover(request: Request) -> Any:
 
 def _checked_size(size: Any) -> int:
     try:
-        count = operator.index(size)
+        whole = isinstance(size, float) and size.is_integer()  # which CuPy's pool takes too
+        count = int(size) if whole else operator.index(size)
     except TypeError:
         raise TypeError(f"a size must be a whole number of bytes, not {size!r}") from None
     if count < 0:
@@ -134,6 +135,7 @@ def _release_before_growing(request: Request) -> None:
         quiet = reach if long_idle_will_do else device.reach(request.lane)
         for extent in release.up_to(store.excess(plan), heap.idle(quiet), quiet, plan):
             store.note_released(extent)
+            heap.has_released = True
 
     if _fence(request):
         device.begin(release_excess)

@@ -33,6 +33,7 @@ class Heap:
         self.account = _core.Account(device.index, pool.id, self.overall.account, self)
         self.novelty = Novelty(self.account)
         self.watermark = 0
+        self.has_released = False  # before growing, since the last explicit release
         self._lanes: dict[Lane, _core.Arena] = {}
         self._leftovers: dict[Lane, _core.Arena] = {}
         # Memory whose stream is gone. A fence frees up an orphan; a stray needs a synchronise.
@@ -109,6 +110,7 @@ class Heap:
     def start_over(self) -> None:
         """After an explicit release, what the program needed before says nothing."""
         self.watermark = self.account.reserved
+        self.has_released = False
         self.novelty.start_over()
         self.segments.forget_regrets()
         self.set_max_waste()

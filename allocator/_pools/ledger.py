@@ -39,6 +39,10 @@ class Ledger:
     def capacity(self) -> int:
         return min(self.limit or UNLIMITED, self.device_bytes)
 
+    def ask_device_again(self) -> None:
+        """Before a request is called too large, since a simulated device can be resized."""
+        self.device_bytes = driver.total_bytes(self.device)
+
     def set_limit(self, limit: Size) -> None:
         self.given_limit, self.limit_is_settled = limit, True
 

@@ -60,6 +60,8 @@ def recover(request: Request, attempts: Attempts) -> Any:
     """A MemoryPointer, or None if nothing helped."""
     request.pool.count(request.device.index, "retries")
     release.reap_everywhere()
+    for ledger in request.heap.ledger, request.heap.overall:
+        ledger.ask_device_again()
     if request.rounded > most_possible(request):
         attempts.hopeless = True
         return _from_any_cache(request)

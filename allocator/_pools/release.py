@@ -139,8 +139,11 @@ def keep_under_ceilings(device: Device) -> None:
             if device.capture_is_open():
                 return
             eventually = device.reach(device.current_lane()).after_fence()
-            if any(heap.idle(eventually) for heap in heaps) and device.is_idle_now():
+            if any(heap.idle(eventually) for heap in heaps):
+                if not device.is_idle_now():
+                    return
                 device.begin(release_largest_first)
+            device.look_again_on_next_free(False)
             device.begin(lambda: _dispose_spent(device))
 
     def release_largest_first() -> None:
@@ -149,6 +152,7 @@ def keep_under_ceilings(device: Device) -> None:
             extents = sorted(heap.idle(quiet), key=lambda extent: -extent.size)
             up_to(_over_ceiling(heap), extents, quiet)
 
+    device.look_again_on_next_free(True)
     device.if_free(release_surplus)
 
 

@@ -205,6 +205,7 @@ static PyMemberDef account_members[] = {
     COUNTER("peak_demand", account.peak_demand, 0),
     COUNTER("max_waste", account.max_waste, 0),
     COUNTER("max_cache", max_cache, 0),
+    {"overdue", T_BOOL, offsetof(AccountObject, overdue), 0, NULL},
     {NULL},
 };
 

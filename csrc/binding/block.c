@@ -63,7 +63,8 @@ bool block_return(Block *block)
         /* A cache that stays over its ceiling, for want of anything to give back, must not make
          * every free slow. */
         if (UNLIKELY(cached > max_cache) &&
-            (cached <= max_cache + size || segment->cached == segment->size ||
+            (ACCOUNT_OBJECT(segment->account)->overdue || cached <= max_cache + size ||
+             segment->cached == segment->size ||
              (SEGMENT_OBJECT(segment)->expandable && block->size >= 2 * HEAP_SMALL_MAX)))
             return true;
     }

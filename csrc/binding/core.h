@@ -29,6 +29,7 @@ typedef struct {
     int device;
     uint32_t pool_id;
     uint64_t max_cache;
+    char overdue; /* there may be something to give back that no free will bring to light */
     uint64_t misses;
     Account account;
 } AccountObject;

@@ -49,7 +49,9 @@ def test_a_subclass_can_wrap_malloc():
     assert pool.calls == 1
 
 
-@pytest.mark.parametrize("size", [1, 511, 512, 513, MiB, MiB + 1, numpy.int64(77), 30 * MiB + 1])
+@pytest.mark.parametrize(
+    "size", [1, 511, 512, 513, MiB, MiB + 1, numpy.int64(77), 10.0, 30 * MiB + 1]
+)
 def test_a_block_looks_as_cupys_does(any_pool, size):
     ours, theirs = any_pool.malloc(size), cupy.cuda.MemoryPool().malloc(size)
     assert type(ours) is cupy.cuda.MemoryPointer

@@ -418,3 +418,26 @@ def test_a_graph_that_is_dropped_while_running_serves_the_next_capture(install_o
         graph.launch()
         del graph
     assert stats().peak_reserved_bytes < 5.1 * GiB
+
+
+def test_a_step_whose_warm_up_released_memory_can_still_be_captured(install_on, expandable):
+    def step():
+        stamped(5 * GiB, 1)
+        return stamped(3 * GiB - 64 * MiB, 2), stamped(3 * GiB - 64 * MiB, 3)
+
+    install_on(8 * GiB, expandable=expandable)
+    step()
+    with allocator.capture() as graph:
+        results = step()
+    graph.launch()
+    assert list(map(stamp_of, results)) == [2, 3]
+
+
+def test_a_warm_up_in_another_pool_does_not_stand_in_the_way(install_on, expandable):
+    install_on(8 * GiB, expandable=expandable)
+    with allocator.mempool("warm-up"):
+        stamped(5 * GiB, 1)
+    with allocator.capture() as graph:
+        result = stamped(5 * GiB, 2)
+    graph.launch()
+    assert stamp_of(result) == 2

@@ -6,7 +6,18 @@ import pytest
 
 import allocator
 from allocator._pools.device import devices
-from tests.support import GiB, KiB, MiB, empty, in_thread, new_stream, stamp_of, stamped, stats
+from tests.support import (
+    GiB,
+    KiB,
+    MiB,
+    empty,
+    in_thread,
+    new_stream,
+    stalled,
+    stamp_of,
+    stamped,
+    stats,
+)
 
 
 def grow_a_buffer(sizes):
@@ -124,6 +135,17 @@ def test_max_cache_leaves_the_rest_to_other_libraries(expandable):
     stamped(4 * GiB, 3)
     assert stats().cached_bytes <= 100 * MiB
     assert stamp_of(kept) == 1
+
+
+def test_max_cache_catches_up_once_a_busy_device_is_idle(expandable):
+    allocator.install(max_cache="100MiB", expandable=expandable)
+    stream, kept = new_stream(), empty(1)
+    with stalled(stream):
+        empty(GiB)
+    assert stats().cached_bytes >= GiB
+    stream.synchronize()
+    del kept
+    assert stats().cached_bytes <= 100 * MiB
 
 
 def test_max_cache_can_be_one_pools_and_waits_for_a_capture(pool):

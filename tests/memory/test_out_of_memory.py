@@ -44,6 +44,13 @@ def test_another_allocators_cache_is_a_source(sim):
     assert (stamp_of(stamped(768 * MiB, 1)), other.total_bytes()) == (1, 0)
 
 
+def test_a_simulated_device_that_has_grown_is_noticed(sim):
+    sim.resize(sim.used_bytes + GiB)
+    allocator.install().malloc(1)
+    sim.resize("8GiB")
+    assert stamp_of(stamped(5 * GiB, 1)) == 1
+
+
 def test_the_collector_is_a_source(install_on, expandable):
     install_on(GiB, expandable=expandable)
     gc.disable()
