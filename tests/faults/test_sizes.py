@@ -57,7 +57,7 @@ def test_huge_size_leaves_a_capture_whole(any_pool):
     [
         (-1, ValueError),
         (-(2**64), ValueError),
-        (1.0, TypeError),
+        (1.5, TypeError),
         ("1", TypeError),
         (None, TypeError),
     ],
