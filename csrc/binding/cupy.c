@@ -285,6 +285,19 @@ static void *exported(PyObject *capsule, const char *signature)
     return PyCapsule_IsValid(capsule, signature) ? PyCapsule_GetPointer(capsule, signature) : NULL;
 }
 
+/* Padded to a MemoryPointer's size, so that Python's allocator puts the two side by side. A free
+ * reads one and then the other, and so misses the cache once, not twice. */
+static int block_object_size(void)
+{
+#ifdef Py_GIL_DISABLED
+    const size_t collector_header = 0;
+#else
+    const size_t collector_header = 2 * sizeof(void *);
+#endif
+    return (int)Py_MAX(cupy.base_type->tp_basicsize + sizeof(Block *),
+                       cupy.pointer_type->tp_basicsize + collector_header);
+}
+
 static PyObject *bind_cupy(PyObject *UNUSED(module), PyObject *arguments)
 {
     PyObject *device, *stream_on, *stream;
@@ -308,7 +321,7 @@ static PyObject *bind_cupy(PyObject *UNUSED(module), PyObject *arguments)
 
     PyType_Spec spec = {
         .name = "allocator._core.Block",
-        .basicsize = (int)(cupy.base_type->tp_basicsize + sizeof(Block *)),
+        .basicsize = block_object_size(),
         .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
         .slots = block_slots,
     };
