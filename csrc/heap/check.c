@@ -77,7 +77,7 @@ static const char *check_listed(Block *const *link, TreeWalk *walk)
     return NULL;
 }
 
-static const char *check_tree(Block *const *link, uint64_t max_priority, TreeWalk *walk)
+static const char *check_treap(Block *const *link, uint64_t max_priority, TreeWalk *walk)
 {
     const Block *block = *link;
 
@@ -85,30 +85,49 @@ static const char *check_tree(Block *const *link, uint64_t max_priority, TreeWal
         return NULL;
     REQUIRE_SOUND(check_listed(link, walk));
     REQUIRE(treap_priority(block) <= max_priority, "a bin is out of balance");
-    REQUIRE_SOUND(check_tree(&block->child[LESSER], treap_priority(block), walk));
+    REQUIRE_SOUND(check_treap(&block->child[LESSER], treap_priority(block), walk));
     REQUIRE(!walk->previous || block_precedes(walk->previous, block), "a bin is out of order");
     walk->previous = block;
-    return check_tree(&block->child[GREATER], treap_priority(block), walk);
+    return check_treap(&block->child[GREATER], treap_priority(block), walk);
 }
 
-static const char *check_bin(const Bin *bin, TreeWalk *walk)
+static const char *check_heaps(Block *const *link, const Block *above, TreeWalk *walk)
 {
-    for (Block *const *link = &bin->waiting; *link; link = &(*link)->child[GREATER]) {
+    for (; *link; link = &(*link)->child[BESIDE]) {
         REQUIRE_SOUND(check_listed(link, walk));
-        REQUIRE(!(*link)->child[LESSER], "a waiting list has a branch");
+        REQUIRE(!above || walk->bin < ONE_SIZE_BINS, "a shared bin holds a heap");
+        REQUIRE(!above || block_precedes(above, *link), "a heap is out of order");
     }
-    return check_tree(&bin->sorted, UINT64_MAX, walk);
+    return NULL;
+}
+
+static const char *check_bin(TreeWalk *walk)
+{
+    Block *const *head = &walk->list->heads[walk->bin];
+
+    /* Each list is checked before the walk steps into it. */
+    REQUIRE_SOUND(check_heaps(head, NULL, walk));
+    for (const Block *block = *head; block; block = tree_next(*head, block))
+        REQUIRE_SOUND(check_heaps(&block->child[BELOW], block, walk));
+    if (walk->bin < ONE_SIZE_BINS)
+        return NULL;
+    return check_treap(&walk->list->treaps[walk->bin - ONE_SIZE_BINS], UINT64_MAX, walk);
 }
 
 static const char *check_list(const FreeList *list, Recount *seen)
 {
-    for (unsigned bin = 0; bin < BIN_COUNT; bin++) {
-        uint64_t word = list->occupied[bin / 64];
-        TreeWalk walk = {list, bin, NULL, seen};
-        REQUIRE((word >> bin % 64 & 1) == (list->bins[bin].sorted || list->bins[bin].waiting) &&
-                    (list->occupied_words >> bin / 64 & 1) == (word != 0),
+    for (unsigned word = 0; word < BIN_WORDS; word++) {
+        uint64_t occupied = 0;
+        for (unsigned bin = word * 64; bin < (word + 1) * 64; bin++) {
+            if (!list->heads[bin] && !bin_treap(list, bin))
+                continue;
+            occupied |= UINT64_C(1) << bin % 64;
+            TreeWalk walk = {list, bin, NULL, seen};
+            REQUIRE_SOUND(check_bin(&walk));
+        }
+        REQUIRE(list->occupied[word] == occupied &&
+                    (list->occupied_words >> word & 1) == (occupied != 0),
                 "the bitmap disagrees with the bins");
-        REQUIRE_SOUND(check_bin(&list->bins[bin], &walk));
     }
     return NULL;
 }

@@ -55,8 +55,8 @@ typedef enum {
 } ArenaKind;
 
 struct Block {
-    /* What a search and a merge read comes first, to share a cache line. */
-    uint64_t size;
+    /* Aligned never to span three cache lines. What a search and a merge read comes first. */
+    _Alignas(32) uint64_t size;
     uint64_t offset;
     uint32_t serial; /* the segment's, copied here to order blocks without a cache miss */
     uint32_t state;
@@ -186,7 +186,7 @@ static inline uint64_t block_address(const Block *block)
  * `thrifty` and the fit would pass `max_waste`. */
 Block *heap_take(Heap *, Arena *, SizeClass, uint64_t requested, bool thrifty);
 
-/* The block that `heap_take` would split, whatever the waste, or NULL. It may sort a bin. */
+/* The block that `heap_take` would split, whatever the waste, or NULL. It may reshape a bin. */
 Block *heap_best_fit(const Arena *, SizeClass, uint64_t requested);
 
 /* Frees an allocated or parked block into its arena, or that arena's successor. Returns the free

@@ -5,7 +5,7 @@ enum { SLAB_BLOCKS = 512 };
 
 struct Slab {
     struct Slab *next;
-    Block blocks[SLAB_BLOCKS];
+    char room[SLAB_BLOCKS * sizeof(Block) + _Alignof(Block)]; /* `allocate` aligns less strictly */
 };
 
 #define LIST_PUSH(head, item) \
@@ -46,8 +46,9 @@ bool heap_add_slab(Heap *heap)
         return false;
     slab->next = heap->slabs;
     heap->slabs = slab;
+    Block *blocks = (Block *)(slab->room + -(uintptr_t)slab->room % _Alignof(Block));
     for (int i = SLAB_BLOCKS - 1; i >= 0; i--)
-        node_delete(heap, &slab->blocks[i]);
+        node_delete(heap, &blocks[i]);
     return true;
 }
 
@@ -111,8 +112,7 @@ void arena_retire(Heap *heap, Arena *arena, Arena *successor)
 {
     for (FreeList *list = arena->lists; list < arena->lists + CLASS_COUNT; list++) {
         for (unsigned bin; (bin = freelist_next_bin(list, 0)) < BIN_COUNT;) {
-            Block *block =
-                list->bins[bin].waiting ? list->bins[bin].waiting : list->bins[bin].sorted;
+            Block *block = list->heads[bin] ? list->heads[bin] : bin_treap(list, bin);
             freelist_remove(list, block);
             recount(block->segment, block->size, arena->idle_use, successor->idle_use);
             block_enlist(heap, block, successor);

@@ -46,18 +46,15 @@ typedef struct {
     void *context;
 } Walk;
 
-static bool walk_tree(const Walk *walk, Block *block)
+static bool walk_tree(const Walk *walk, Block *root)
 {
-    for (; block; block = block->child[GREATER]) {
-        if (!block_within(walk->heap, block->prev, walk->reach)) {
-            Run run = {block, 0};
-            for (Block *part = block; block_within(walk->heap, part, walk->reach);
-                 part = part->next)
-                run.size += part->size;
-            if (run.size && !walk->visit(run, walk->context))
-                return false;
-        }
-        if (!walk_tree(walk, block->child[LESSER]))
+    for (Block *block = root; block; block = tree_next(root, block)) {
+        if (block_within(walk->heap, block->prev, walk->reach))
+            continue;
+        Run run = {block, 0};
+        for (Block *part = block; block_within(walk->heap, part, walk->reach); part = part->next)
+            run.size += part->size;
+        if (run.size && !walk->visit(run, walk->context))
             return false;
     }
     return true;
@@ -73,8 +70,7 @@ bool heap_visit_runs(const Heap *heap, const Account *account, SizeClass size_cl
         if (!horizon(arena, reach))
             continue;
         for (unsigned bin = 0; (bin = freelist_next_bin(list, bin)) < BIN_COUNT; bin++)
-            if (!walk_tree(&walk, list->bins[bin].sorted) ||
-                !walk_tree(&walk, list->bins[bin].waiting))
+            if (!walk_tree(&walk, list->heads[bin]) || !walk_tree(&walk, bin_treap(list, bin)))
                 return false;
     }
     return true;

@@ -205,13 +205,39 @@ static void corrupt(void)
     EXPECT_NOTICED(rest->serial, 99);
     EXPECT_NOTICED(rest->child[LESSER], used);
     EXPECT_NOTICED(rest->arena, arenas[0][2]);
-    EXPECT_NOTICED(arena->lists->bins[bin_of(rest->size)].waiting, NULL);
+    EXPECT_NOTICED(arena->lists->heads[bin_of(rest->size)], NULL);
     EXPECT_NOTICED(arena->lists->occupied[0], 1);
     EXPECT_NOTICED(arena->lists->occupied_words, 0);
     EXPECT_NOTICED(segments[0].cached, 0);
     EXPECT_NOTICED(accounts[0].totals.bytes[USE_PENDING], 512);
     EXPECT_NOTICED(accounts[0].totals.live_blocks, 2);
     EXPECT_NOTICED(accounts[0].totals.peak_reserved, 0);
+}
+
+static void corrupt_order(uint64_t size)
+{
+    Arena *arena = arenas[0][0];
+
+    segments[0] = (Segment){.size = 4 * size};
+    segment_add(&heap, segments, arena, false);
+    for (int i = 0; i < 4; i++)
+        blocks[i] = heap_take(&heap, arena, CLASS_SMALL, size, false);
+    Block *first = heap_free(&heap, blocks[0]), *second = heap_free(&heap, blocks[2]);
+    blocks[0] = blocks[2] = NULL;
+    EXPECT(heap_best_fit(arena, CLASS_SMALL, size) == first);
+
+    /* The two change places, with every link sound. */
+    Block *top = first->child[0] || first->child[1] ? first : second;
+    Block *under = top == first ? second : first, **root = top->link;
+    bool side = top->child[1];
+    top->child[side] = NULL;
+    tree_attach(root, under);
+    tree_attach(&under->child[side], top);
+    EXPECT(heap_check(accounts));
+    under->child[side] = NULL;
+    tree_attach(root, top);
+    tree_attach(&top->child[side], under);
+    EXPECT(!heap_check(accounts));
 }
 
 int main(int count, char **arguments)
@@ -231,6 +257,11 @@ int main(int count, char **arguments)
     set_up();
     corrupt();
     tear_down();
+    for (uint64_t size = HEAP_UNIT; size <= HEAP_SMALL_MAX; size *= ONE_SIZE_BINS) {
+        set_up();
+        corrupt_order(size);
+        tear_down();
+    }
     puts("sound");
     return 0;
 }

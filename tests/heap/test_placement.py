@@ -1,5 +1,7 @@
 """The C heap against the brute-force model. Its addresses are made up, and never touched."""
 
+import random
+
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -15,7 +17,7 @@ from .model import SMALL_MAX, Model, rounded
 SEGMENT_SLOTS = 64
 sizes = st.one_of(
     st.integers(1, 4 * KiB),
-    st.sampled_from([512, 513, 64 * KiB, MiB - 1, MiB, MiB + 1, 2 * MiB, 4 * GiB, 2**44]),
+    st.sampled_from([512, 513, MiB - 512, MiB - 1, MiB, MiB + 1, 2 * MiB, 4 * GiB, 2**44]),
     st.integers(1, 6 * MiB),
     st.integers(1, 2**45),
 )
@@ -144,6 +146,39 @@ def test_the_best_fit_is_the_smallest_hole_and_then_the_first(two_arenas):
     del blocks[::2]
     again = [take(arena, size) for size in (1000, 1000, 1000, 1000, 1000)]
     assert [block.ptr - 4096 for block in again] == [2560, 4096, 0, 1024, 5632]
+
+
+@pytest.mark.parametrize("least", [512, MiB - 1024, MiB + 512, 2**40 - 1024])
+def test_placement_stays_exact_when_many_holes_are_of_nearly_one_size(least):
+    machine, rng = Placement(), random.Random(least)
+    machine.begin(rng.sample(range(SEGMENT_SLOTS), SEGMENT_SLOTS))
+    for _ in range(SEGMENT_SLOTS):
+        machine.add_segment(least, 4, 0)
+    for _ in range(12):
+        for _ in range(200):
+            machine.take(least + 512 * rng.randrange(3), 1, 0)
+        machine.agrees()
+        machine.free([rng.randrange(1000) for _ in range(len(machine.live) // 2)])
+        machine.borrow(least, 0)
+        machine.agrees()
+    machine.teardown()
+
+
+def test_a_walk_over_the_deepest_bin_needs_no_stack():
+    holes = 300_000
+    account = _core.Account(0, 0, None, None)
+    arena = _core.Arena(account, _core.ARENA_STREAM)
+    segment = _core.Segment(4096, 2 * holes * 512, False, None)
+    segment.add_to(arena)
+    blocks = [take(arena, 512) for _ in range(2 * holes)]
+    # Freed from last to first, the holes become a chain at the next request.
+    for index in reversed(range(0, len(blocks), 2)):
+        blocks[index] = None
+    assert take(arena, 512).ptr == 4096
+    assert account.bytes_within(ALL_CACHED) == holes * 512
+    account.check()
+    blocks.clear()
+    assert segment.remove(ALL_CACHED)
 
 
 def test_a_block_leaves_its_arena_only_if_it_was_freed_before_the_fence(two_arenas):
