@@ -164,25 +164,27 @@ def compare_pools(traces: dict[str, list[Trace]], peers: dict[str, Malloc], roun
 def compare_features(rounds: int) -> None:
     hits = one_size(allocator.install().malloc)
 
-    def with_history(depth: int = HISTORY_FRAMES) -> float:
+    # History has to build a frame object for each new Python frame, so give it one per call.
+    through_a_frame = one_size(lambda size: cupy.cuda.alloc(size))
+
+    def deep_in_a_program(history: bool, depth: int = HISTORY_FRAMES) -> float:
         if depth:
-            return with_history(depth - 1)
-        allocator.record_history(max_frames=HISTORY_FRAMES)
+            return deep_in_a_program(history, depth - 1)
+        allocator.record_history(history, max_frames=HISTORY_FRAMES)
         try:
-            return one_size(lambda size: cupy.cuda.alloc(size))() - through_a_frame_when_off
+            return through_a_frame()
         finally:
             allocator.record_history(False)
 
-    # History has to build a frame object for each new Python frame, so give it one per call.
-    through_a_frame_when_off = min(one_size(lambda size: cupy.cuda.alloc(size))() for _ in range(5))
     trials = {
         "plain": hits,
         "inside a named pool": inside(lambda: allocator.mempool("bench"), hits),
         "inside track()": inside(allocator.track, hits),
-        "history": with_history,
+        "on": partial(deep_in_a_program, True),
+        "off": partial(deep_in_a_program, False),
     }
     best = interleave(trials, rounds)
-    best[f"history on, {HISTORY_FRAMES} frames"] = best["plain"] + best.pop("history")
+    best[f"history on, {HISTORY_FRAMES} frames"] = best["plain"] + best.pop("on") - best.pop("off")
     rows = [[name, nanoseconds(t), f"{t / best['plain']:.2f}x"] for name, t in best.items()]
     print()
     console.print_table("A hit of one size", ["", "time", "over plain"], rows)
