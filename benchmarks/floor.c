@@ -17,6 +17,8 @@ typedef struct {
     BaseMemory *mem;
 } MemoryPointer;
 
+enum { COLLECTOR_HEADER = 16 };
+
 static MemoryPointer *model;
 static int (*current_device)(int skip_dispatch);
 static intptr_t (*current_stream)(int device);
@@ -24,12 +26,14 @@ static intptr_t (*current_stream)(int device);
 static PyObject *allocate(PyObject *module, PyObject *size)
 {
     int device = current_device(0);
-    BaseMemory *memory = PyObject_New(BaseMemory, Py_TYPE(model->mem));
+    /* Padded as the allocator's is, so that the two objects lie side by side. */
+    BaseMemory *memory = PyObject_Malloc(sizeof(MemoryPointer) + COLLECTOR_HEADER);
     MemoryPointer *pointer = PyObject_GC_New(MemoryPointer, Py_TYPE(model));
 
     (void)module;
     if (!memory || !pointer)
         abort();
+    PyObject_Init((PyObject *)memory, Py_TYPE(model->mem));
     memory->ptr = pointer->ptr = current_stream(device) + 512;
     memory->size = PyLong_AsSize_t(size);
     memory->device_id = pointer->device_id = device;
