@@ -7,6 +7,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { ACCOUNTS = 2, ARENAS = 4, SEGMENTS = 12, BLOCKS = 200, STEPS = 2000 };
 
@@ -214,6 +215,12 @@ static void corrupt(void)
     EXPECT_NOTICED(accounts[0].totals.peak_reserved, 0);
 }
 
+static bool complains(const char *expected)
+{
+    const char *complaint = heap_check(accounts);
+    return complaint && strcmp(complaint, expected) == 0;
+}
+
 static void corrupt_order(uint64_t size)
 {
     Arena *arena = arenas[0][0];
@@ -226,16 +233,21 @@ static void corrupt_order(uint64_t size)
     blocks[0] = blocks[2] = NULL;
     EXPECT(heap_best_fit(arena, CLASS_SMALL, size) == first);
 
-    /* The two change places, with every link sound. */
+    /* The two change places, and in a treap then sides, with every link sound. */
     Block *top = first->child[0] || first->child[1] ? first : second;
     Block *under = top == first ? second : first, **root = top->link;
-    bool side = top->child[1];
+    bool side = top->child[1], in_treap = bin_of(size) >= ONE_SIZE_BINS;
     top->child[side] = NULL;
     tree_attach(root, under);
     tree_attach(&under->child[side], top);
-    EXPECT(heap_check(accounts));
+    EXPECT(complains(in_treap ? "a bin is out of balance" : "a heap is out of order"));
     under->child[side] = NULL;
     tree_attach(root, top);
+    if (in_treap) {
+        tree_attach(&top->child[!side], under);
+        EXPECT(complains("a bin is out of order"));
+        top->child[!side] = NULL;
+    }
     tree_attach(&top->child[side], under);
     EXPECT(!heap_check(accounts));
 }

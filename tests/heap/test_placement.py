@@ -17,7 +17,9 @@ from .model import SMALL_MAX, Model, rounded
 SEGMENT_SLOTS = 64
 sizes = st.one_of(
     st.integers(1, 4 * KiB),
-    st.sampled_from([512, 513, MiB - 512, MiB - 1, MiB, MiB + 1, 2 * MiB, 4 * GiB, 2**44]),
+    st.sampled_from(
+        [512, 513, 64 * KiB, MiB - 512, MiB - 1, MiB, MiB + 1, 2 * MiB, 4 * GiB, 2**44]
+    ),
     st.integers(1, 6 * MiB),
     st.integers(1, 2**45),
 )
