@@ -79,12 +79,11 @@ def clean_device(request):
     heaps = [heap for device in devices.values() for heap in device.heaps]
     for heap in heaps:
         heap.account.check()
-    if used := bool(heaps or installed_or_none()):
+    if heaps or installed_or_none():
         allocator.record_history(False)
         allocator.uninstall()
     gc.collect()  # Left in a cycle, a graph or a stream would call CUDA amid a later test's fault.
-    if used:
-        allocator.empty_cache()
+    allocator.empty_cache()
     if simulator:
         violations, simulator.violations[:] = list(simulator.violations), []
         assert not violations
