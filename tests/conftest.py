@@ -83,7 +83,7 @@ def clean_device(request):
     simulator = allocator.sim.current()
     if simulator:
         simulator.clear_errors()
-        simulator.late_destructors = None
+        simulator.late_destructors = simulator.duration = None
         simulator.drain()
         simulator.resize(SIMULATED_MEMORY)
     for each in *device_pools(), *host_pools:

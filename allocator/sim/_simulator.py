@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from math import inf
 from typing import TYPE_CHECKING, Protocol, Self
 
 from allocator._sizes import format_bytes, parse_bytes
@@ -114,6 +115,31 @@ class Simulator:
     def driver_seconds(self) -> float:
         """The time that the calls so far would take at the latencies of an idle H200."""
         return self._machine.monitor.driver_seconds
+
+    @property
+    def clock(self) -> float:
+        """The device's time, in seconds. Only `advance()` and waits for timed work move it."""
+        return self._machine.scheduler.clock
+
+    @property
+    def duration(self) -> float | None:
+        """How long each kernel, copy or fill that is queued from now on takes by the `clock`.
+
+        With `math.inf` it lasts until `drain()`. With None it runs when something waits for it.
+        """
+        return self._machine.scheduler.duration
+
+    @duration.setter
+    def duration(self, seconds: float | None) -> None:
+        if seconds is not None and not (isinstance(seconds, int | float) and seconds >= 0):
+            raise ValueError(f"duration must be 0 or more seconds, or None, not {seconds!r}")
+        self._machine.scheduler.duration = seconds
+
+    def advance(self, seconds: float) -> None:
+        """Let time pass on the host, and run the work that falls due meanwhile."""
+        if not (isinstance(seconds, int | float) and 0 <= seconds < inf):
+            raise ValueError(f"seconds must be a finite number, 0 or more, not {seconds!r}")
+        self._machine.locked(self._machine.scheduler.run_until, self.clock + seconds)
 
     @property
     def late_destructors(self) -> bool | None:

@@ -2,12 +2,17 @@
 
 Operations form a graph of dependencies. A wait runs what it depends on and nothing else, and
 where the order is open, the newest work goes first. So a race gives wrong bytes on every run.
+
+Work that has a duration runs by the device's clock instead, in the order in which it falls due.
 """
 
 from _thread import start_new_thread
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from heapq import heappop, heappush
 from itertools import count
+from math import inf
 from operator import attrgetter
 from sys import is_finalizing
 from threading import get_ident
@@ -23,6 +28,8 @@ from allocator.sim._monitor import Monitor
 from allocator.sim._regions import READ_WRITE, Kind, Mapping, MemoryMap, Region, Span
 
 _POLLS_THAT_MAKE_A_WAIT = 3
+# A host that asks about timed work this often while the clock stands still is spinning.
+_POLLS_THAT_MAKE_A_SPIN = 200
 # Hardware's queues are finite too. Without a limit, a program that never waits would only grow.
 _MAX_BACKLOG = 20_000
 _serial = attrgetter("serial")
@@ -89,6 +96,7 @@ class Operation:
     on_finish: Callable[[], None] | None = None  # runs even if a fault cancels the work
     running: bool = False
     polls: int = 0
+    due: float | None = None  # by the device's clock, if it or earlier work has a duration
     finished_at: float | None = None
 
 
@@ -103,6 +111,10 @@ class Scheduler:
     def __init__(self, monitor: Monitor, contexts: Contexts, memory: MemoryMap) -> None:
         self.timeout = 10.0
         self.waits = 0
+        self.clock = 0.0
+        self.duration: float | None = None
+        self._timetable: list[tuple[float, int, Operation]] = []
+        self._spins: Counter[Operation] = Counter()
         self._monitor = monitor
         self._contexts = contexts
         self._memory = memory
@@ -128,7 +140,18 @@ class Scheduler:
             for region in operation.regions:
                 region.pending += 1
         self._unfinished[operation] = None
+        earlier = [other.due for other in operation.after if other.due is not None]
+        if earlier or self.duration is not None:
+            lasts = 0.0 if work is MARKER else self.duration or 0.0
+            operation.due = max([self.clock, *earlier]) + lasts
+            heappush(self._timetable, (operation.due, operation.serial, operation))
         return operation
+
+    def run_until(self, moment: float) -> None:
+        self.clock = max(self.clock, moment)
+        self._spins.clear()
+        while self._timetable and self._timetable[0][0] <= self.clock:
+            self._advance([heappop(self._timetable)[2]])
 
     def limit_backlog(self) -> None:
         if len(self._unfinished) > self._backlog_limit:
@@ -141,16 +164,34 @@ class Scheduler:
         if not unfinished:
             return True
         for operation in unfinished:
-            operation.polls += 1
+            if operation.due is None:
+                operation.polls += 1
+            else:
+                self._poll_timed(operation, operation.due)
         if due := [op for op in unfinished if op.polls >= _POLLS_THAT_MAKE_A_WAIT]:
             self.waits += any(op.polls == _POLLS_THAT_MAKE_A_WAIT for op in due)
             self._advance(due)
             self._monitor.check_health()
-        return bool(due) and not _still_queued(unfinished)
+        return not _still_queued(unfinished)
+
+    def _poll_timed(self, operation: Operation, due: float) -> None:
+        self._spins[operation] += 1
+        if self._spins[operation] == _POLLS_THAT_MAKE_A_SPIN:
+            self.waits += 1
+            if due < inf:
+                self.run_until(due)
+        if due <= self.clock:
+            self._advance([operation])
+            self._monitor.check_health()
 
     def wait(self, operations: Iterable[Operation | None]) -> None:
         if goals := _still_queued(operations):
             self.waits += 1
+            if self._timetable:
+                due = max(goal.due or 0.0 for goal in goals)
+                if due == inf and not is_finalizing():
+                    raise SimulatorError("waited for work that never ends")
+                self.run_until(due)
             self._block(lambda: self._advance(goals))
         self._monitor.check_health()
 
@@ -188,6 +229,9 @@ class Scheduler:
 
     def drain(self) -> None:
         goals = list(self._unfinished)
+        self.run_until(max((due for due, *_ in self._timetable if due < inf), default=0.0))
+        while self._timetable:
+            self._timetable.pop()[2].due = None
         self._block(lambda: self._advance(goals))
 
     def _regions_under(self, spans: tuple[Span, ...]) -> list[Region]:
@@ -219,7 +263,8 @@ class Scheduler:
                 stack.extend(other for other in operation.after if other not in expanded)
             else:
                 stack.pop()
-                stuck = operation.lane.holds or operation.running
+                is_early = operation.due is not None and operation.due > self.clock
+                stuck = operation.lane.holds or operation.running or is_early
                 if not stuck and all(other.finished_at is not None for other in operation.after):
                     self._run(operation)
         return all(goal.finished_at is not None for goal in goals)
