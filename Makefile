@@ -37,6 +37,7 @@ bench: $(VENV)/.built
 	$(BIN)/python -m benchmarks.whole_programs
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.latency
+	$(BIN)/python -m benchmarks.busy
 	$(BIN)/python -m benchmarks.fitting
 	$(BIN)/python -m benchmarks.trade_off
 	$(BIN)/python -m benchmarks.pinned
