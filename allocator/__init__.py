@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from ._api.named_pools import Pool, mempool, pools
     from ._clients.cupy.error import OutOfMemoryError
     from ._errors import CacheLimitError, FragmentationError
-    from ._holders.table import Holder
+    from ._history.holders import Holder
     from ._inspect.stats import MemoryStats
 
 __version__ = "0.2.0"
@@ -42,7 +42,7 @@ _HOMES = {
     "_api.memory": "empty_cache on_oom record_stream",
     "_api.named_pools": "Pool mempool pools",
     "_errors": "CacheLimitError FragmentationError",
-    "_holders.table": "Holder",
+    "_history.holders": "Holder",
     "_inspect.stats": "MemoryStats",
     "_clients.cupy.error": "OutOfMemoryError",
     "_plugins.ipython": "load_ipython_extension",

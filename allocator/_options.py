@@ -139,14 +139,10 @@ def _is_none(value: object) -> bool:
     return value is None or (isinstance(value, str) and value.strip().lower() == "none")
 
 
-def is_switch_word(value: object) -> bool:
-    return str(value).strip().lower() in _TRUE + _FALSE
-
-
 def _read_switch(value: object, name: str) -> bool:
-    if not is_switch_word(value):
+    if (word := str(value).strip().lower()) not in _TRUE + _FALSE:
         raise ValueError(f"{name} must be true or false (or 1/0, yes/no, on/off), not {value!r}")
-    return str(value).strip().lower() in _TRUE
+    return word in _TRUE
 
 
 def _read_limit(value: object, name: str) -> Size:
@@ -157,7 +153,7 @@ def _read_host_limit(value: object, name: str) -> int:
     return 0 if _is_none(value) else parse_bytes(value, name)
 
 
-def _read_ceiling(value: object, name: str) -> Size | None:
+def _read_max_cache(value: object, name: str) -> Size | None:
     return None if _is_none(value) else parse_size(value, name)
 
 
@@ -184,7 +180,7 @@ def _read_seconds(value: object, name: str) -> float:
 
 _READERS: dict[str, Callable[[object, str], object]] = {
     "limit": _read_limit,
-    "max_cache": _read_ceiling,
+    "max_cache": _read_max_cache,
     "release_before_grow": _read_switch,
     "share_streams": _read_switch,
     "expandable": _read_switch,

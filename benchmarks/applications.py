@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from allocator._backing.cupy import cupy
+from allocator._cuda.cupy import cupy
 from allocator._sizes import MiB
 
 _TASKS_IN_FLIGHT = 8

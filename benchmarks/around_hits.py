@@ -4,21 +4,19 @@ The two sides take turns, and CuPy's runs with this allocator uninstalled, so th
 figure is the best of many short batches, some of which a busy machine leaves undisturbed.
 """
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import allocator
-import allocator.sim
-from allocator._backing.cupy import cupy
 from allocator._cli import console
+from allocator._cuda.cupy import cupy
 
 from . import harness
 
 Step = Callable[[], object]
 BATCHES = 20
-MISS = 2 << 20
+MISS, REQUEST = 2 << 20, 48 << 20
 GROWING, DRIVER = "a miss that only grows", "the driver's part of that"
 
 
@@ -47,6 +45,14 @@ def tasks(work: Step) -> Step:
             work()
 
     return step
+
+
+def request() -> None:
+    """A server's: a stream of its own, an array, work on it, and a wait for that."""
+    with new_stream() as stream:
+        array = cupy.empty(REQUEST, "uint8")
+        array.data.memset_async(0, 8)
+        stream.synchronize()
 
 
 def one_kernel(in_place: bool = True) -> Step:
@@ -89,6 +95,7 @@ CASES: dict[str, tuple[Callable[[], Step], int]] = {
     "making and dropping a stream": (lambda: new_stream, 40),
     "  entered once": (lambda: tasks(int), 20),
     "  with a kernel on it": (lambda: tasks(one_kernel()), 10),
+    "a whole request on a new stream": (lambda: request, 10),
     "capturing a one-kernel graph": (lambda: capturing(one_kernel()), 5),
     "  through capture()": (lambda: through_capture(one_kernel()), 5),
     "  whose output is a new array": (lambda: capturing(one_kernel(in_place=False)), 5),
@@ -97,33 +104,19 @@ CASES: dict[str, tuple[Callable[[], Step], int]] = {
 }
 
 
-def own_clock() -> Callable[[], float]:
-    """It stands still inside the simulator, whose work would hide both sides'."""
-    if not allocator.sim.current():
-        return time.perf_counter
-    from allocator.sim._libcuda import model_seconds
-
-    return lambda: time.perf_counter() - model_seconds()
-
-
-def driver_calls() -> int:
-    simulator = allocator.sim.current()
-    return sum(simulator.calls.values()) if simulator else 0
-
-
 def measure(prepare: Callable[[], Step], count: int) -> Cost:
     """From an empty cache and an idle device, so that no case inherits another's."""
     cupy.cuda.runtime.deviceSynchronize()
     cupy.cuda.get_allocator().__self__.free_all_blocks()
-    step, clock, times = prepare(), own_clock(), []
+    step, clock, times = prepare(), harness.own_clock(), []
     step()
-    calls = driver_calls()
+    calls = harness.driver_calls()
     for _ in range(BATCHES):
         started = clock()
         for _ in range(count):
             step()
         times.append(clock() - started)
-    return Cost(min(times) / count, (driver_calls() - calls) / (BATCHES * count))
+    return Cost(min(times) / count, (harness.driver_calls() - calls) / (BATCHES * count))
 
 
 def costs(ours: bool) -> dict[str, Cost]:

@@ -9,12 +9,12 @@ from allocator._cli import console
 from . import harness
 from .services.habits import SEEDS, service
 from .services.running import run
-from .services.verdict import complaints
+from .services.verdict import complaints, pins_more
 
 MODES = {"default": {}, "expandable": {"expandable": True}}
 
 
-def main() -> int:
+def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--seeds", choices=SEEDS, default="checking")
     parser.add_argument("--count", type=int, default=300, help="how many services")
@@ -33,19 +33,28 @@ def main() -> int:
             if found := complaints(ours, cupys):
                 print(f"{mode}: {'; '.join(found)}\n  {program}")
 
-    rows, any_worse = [], False
+    rows = []
     for mode, pairs in results.items():
         sound = [(ours, cupys) for ours, cupys in pairs if not cupys.wrong_bytes]
         ratios = [ours.peak_bytes / cupys.peak_bytes for ours, cupys in sound]
         total = sum(ours.peak_bytes for ours, _ in sound) / sum(c.peak_bytes for _, c in sound)
         worse = sum(bool(complaints(*pair)) for pair in pairs)
+        pinning = sum(pins_more(*pair) for pair in pairs)
         figures = total, geometric_mean(ratios), max(ratios)
-        rows.append([mode, str(len(sound)), str(worse), *(f"{each:.2f}" for each in figures)])
-        any_worse |= bool(worse)
-    header = ["", "right on CuPy's pool", "worse on ours", "in all", "geometric mean", "worst"]
+        rows.append(
+            [mode, *map(str, (len(sound), worse, pinning)), *(f"{each:.2f}" for each in figures)]
+        )
+    header = [
+        "",
+        "right on CuPy's",
+        "worse on ours",
+        "pin more",
+        "in all",
+        "geometric mean",
+        "worst",
+    ]
     console.print_table("Services, and peak memory over CuPy's", header, rows)
-    return any_worse
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    main()

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import allocator
-from allocator._backing.cupy import cupy
+from allocator._cuda.cupy import cupy
 from allocator._sizes import MiB
 
 from . import harness

@@ -7,15 +7,17 @@ import platform
 import subprocess
 import sysconfig
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import allocator
-from allocator._backing.cupy import cupy
+import allocator.sim
 from allocator._cli import console, devices
 from allocator._clients.cupy import binding
+from allocator._cuda.cupy import cupy
 from allocator._replay.readers import read_trace
 from allocator._replay.trace import Trace
 
@@ -58,6 +60,20 @@ def installed(options: Mapping[str, Any] | None) -> Iterator[Any]:
         pool.free_all_blocks()
         allocator.uninstall()
         cupy.cuda.set_allocator(previous)
+
+
+def own_clock() -> Callable[[], float]:
+    """It stands still inside the simulator, whose work would hide both sides'."""
+    if not allocator.sim.current():
+        return time.perf_counter
+    from allocator.sim._libcuda import model_seconds
+
+    return lambda: time.perf_counter() - model_seconds()
+
+
+def driver_calls() -> int:
+    simulator = allocator.sim.current()
+    return sum(simulator.calls.values()) if simulator else 0
 
 
 def interleave(trials: Mapping[str, Trial], rounds: int) -> dict[str, float]:

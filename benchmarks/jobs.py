@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import allocator
-from allocator._backing.cupy import cupy
+from allocator._cuda.cupy import cupy
 from allocator._sizes import MiB
 
 from . import harness

@@ -14,8 +14,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from allocator import sim
-from allocator._backing.cupy import cupy
 from allocator._cli import console
+from allocator._cuda.cupy import cupy
 from allocator._sizes import MiB, format_bytes
 
 from . import harness

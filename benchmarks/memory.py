@@ -16,8 +16,8 @@ from statistics import geometric_mean, median_high
 from typing import Any
 from unittest import mock
 
-from allocator._backing.cupy import cupy
 from allocator._cli import console
+from allocator._cuda.cupy import cupy
 from allocator._replay import engine
 from allocator._replay.trace import Trace
 from allocator.sim import _latencies
@@ -31,7 +31,8 @@ ROWS = {
     "expandable": "allocator-expandable",
     "queued": "allocator, work queued",
     "stuck": "allocator, work stuck",
-    "busy": "allocator, other streams always busy",
+    "busy": "allocator, beside an endless job",
+    "expandable-busy": "expandable, beside an endless job",
     "expandable-stuck": "expandable, one stream, no work ever finishing",
     "cupy": "cupy",
     "pytorch": "pytorch",
@@ -175,6 +176,7 @@ def measure(traces: list[Trace], options: argparse.Namespace) -> dict[str, list[
         "queued": lambda trace: with_work_queued(trace, default, True),
         "stuck": lambda trace: with_work_queued(trace, default, False),
         "busy": lambda trace: beside_busy_stream(trace, default),
+        "expandable-busy": lambda trace: beside_busy_stream(trace, expandable),
         "expandable-stuck": lambda trace: with_host_far_ahead(trace, expandable),
         "cupy": lambda trace: from_cold(trace, engine.cupy_pool, *cold),
     }
@@ -224,7 +226,19 @@ def print_group(title: str, traces: list[Trace], results: dict[str, list[Result]
     rows = [row(name, group) for name, group in results.items()]
     console.print_table(f"{title}: geometric means over peak live bytes", header, rows)
     print_notes(traces, results)
+    print_regimes(traces, results)
     print()
+
+
+def print_regimes(traces: list[Trace], results: dict[str, list[Result]]) -> None:
+    """CuPy's pool never asks how busy the device is."""
+    rows = []
+    for row, busy in ("default", "busy"), ("expandable", "expandable-busy"), ("cupy", "cupy"):
+        if idle := results.get(ROWS[row]):
+            cold, steady = [each.reserved for each in idle], [e.settled_reserved for e in idle]
+            beside = [each.reserved for each in results.get(ROWS[busy], [])] or [None]
+            rows.append([ROWS[row], *(mean_ratio(traces, each) for each in (cold, steady, beside))])
+    console.print_table("In three regimes", ["", "from cold", "steady", "busy"], rows)
 
 
 def print_notes(traces: list[Trace], results: dict[str, list[Result]]) -> None:
@@ -293,7 +307,7 @@ def parse_options() -> argparse.Namespace:
     add("--groups", choices=GROUPS, nargs="+", help="by default, all")
     add("--seeds", choices=SEEDS, default="checking", help="of the generated programs")
     add("--count", type=int, default=40, help="how many generated programs")
-    add("--passes", type=int, default=7, help="1 measures only from cold")
+    add("--passes", type=int, default=5, help="1 measures only from cold")
     add("--no-smallest", dest="smallest", action="store_false", help="skip the slow search")
     add(
         "--torch-figures",

@@ -1,14 +1,13 @@
 """Pinned host memory: a request from the cache, and the memory held, against CuPy's pool."""
 
 import random
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import allocator
-from allocator._backing.cupy import cupy
 from allocator._cli import console
+from allocator._cuda.cupy import cupy
 from allocator._sizes import MiB, format_bytes
 
 from . import harness
@@ -56,9 +55,10 @@ def time_requests(malloc: Callable[[int], Any], size: int, staged: bool, count: 
     names = {"allocate": cupy.cuda.alloc_pinned_memory, "size": size, "count": count}
     loop = compile(_LOOP, "<benchmark>", "exec")
     cupy.cuda.set_pinned_memory_allocator(malloc)
-    started = time.perf_counter()
+    clock = harness.own_clock()
+    started = clock()
     exec(loop, caller, names)
-    return (time.perf_counter() - started) / count
+    return (clock() - started) / count
 
 
 def main() -> None:
@@ -81,7 +81,9 @@ def main() -> None:
             rows.append([name, *map(harness.nanoseconds, (ours, theirs)), f"{ours / theirs:.2f}"])
     console.print_table("One allocation and its free", ["", "ours", "CuPy", "ratio"], rows)
     if simulated:
-        print("A large pinned array takes a fence, whose time here is mostly the simulator's.\n")
+        print(
+            "The simulated driver's time is left out. A large array adds one query of a stream.\n"
+        )
 
     rows = []
     for name, steps in workloads(MiB if quick else 64 * MiB if simulated else 8 * MiB).items():

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 
 import allocator
-from allocator._backing.cupy import cupy
 from allocator._cli import console
+from allocator._cuda.cupy import cupy
 from allocator._sizes import format_bytes
 
 from . import harness, speed

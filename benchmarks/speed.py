@@ -9,8 +9,9 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import allocator
-from allocator._backing.cupy import cupy
+import allocator.sim
 from allocator._cli import console
+from allocator._cuda.cupy import cupy
 from allocator._replay.trace import FREE, Trace
 
 from . import around_hits, harness
@@ -105,6 +106,12 @@ CASES = {
 
 
 def warm_replay(trace: Trace, malloc: Malloc) -> Trial:
+    """A driver call counts as long as it took on an H200, and not as the simulator takes."""
+    own_clock, simulator = harness.own_clock(), allocator.sim.current()
+
+    def clock() -> float:
+        return own_clock() + simulator.driver_seconds
+
     streams = [cupy.cuda.Stream.null]
     streams += [cupy.cuda.Stream(non_blocking=True) for _ in range(trace.stream_count - 1)]
     events = list(zip(trace.slots, trace.sizes, trace.streams, strict=True))
@@ -112,7 +119,7 @@ def warm_replay(trace: Trace, malloc: Malloc) -> Trial:
 
     def trial() -> float:
         blocks, current = [None] * trace.slot_count, 0
-        started = time.perf_counter()
+        started = clock()
         for slot, size, stream in events:
             if size == FREE:
                 blocks[slot] = None
@@ -120,7 +127,7 @@ def warm_replay(trace: Trace, malloc: Malloc) -> Trial:
             if stream != current:
                 streams[current := stream].use()
             blocks[slot] = malloc(size)
-        seconds = time.perf_counter() - started
+        seconds = clock() - started
         streams[0].use()
         return seconds / allocations
 

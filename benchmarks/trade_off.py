@@ -4,8 +4,9 @@ import gc
 from unittest import mock
 
 from allocator._cli import console
-from allocator._policy import pages, sizing
+from allocator._policy import release
 from allocator._replay import engine
+from allocator._stores import page_sizes
 
 from . import harness, memory
 from .programs import SEEDS, generated
@@ -14,14 +15,14 @@ from .workloads import MIB
 # For each mode: the constant, what it means, its unit, and the values to try
 SETTINGS = {
     False: (
-        sizing,
+        release,
         "_WASTE_RATIO",
         "declines segments this many times a request",
         1,
         (4, 16, 32, 64, 4096),
     ),
     True: (
-        pages,
+        page_sizes,
         "_USUAL_PAGE",
         "the usual page, in MiB",
         MIB,

@@ -16,8 +16,8 @@ from statistics import median
 from typing import NamedTuple
 
 from allocator import sim
-from allocator._backing.cupy import cupy
 from allocator._cli import console
+from allocator._cuda.cupy import cupy
 from allocator._sizes import format_bytes
 
 from . import harness

@@ -1,5 +1,6 @@
 /* allocator._core */
 #include "clients/clients.h"
+#include "runtime/fences.h"
 
 static int add_types(PyObject *module)
 {
@@ -7,19 +8,13 @@ static int add_types(PyObject *module)
         PyTypeObject **type;
         PyType_Spec *spec;
     } all[] = {
-        {&types.core, &core_spec},
-        {&types.arena, &arena_spec},
-        {&types.segment, &segment_spec},
-        {&types.block, &block_spec},
-        {&types.pool, &pool_spec},
-        {&types.scope, &scope_spec},
-        {&types.lock, &lock_spec},
-        {&types.guard, &guard_spec},
-        {&types.malloc, &malloc_spec},
-        {&types.page, &page_spec},
-        {&types.watcher, &watcher_spec},
-        {&types.uses, &uses_spec},
-        {&types.stream_method, &stream_method_spec},
+        {&types.core, &core_spec},       {&types.arena, &arena_spec},
+        {&types.segment, &segment_spec}, {&types.block, &block_spec},
+        {&types.routes, &routes_spec},   {&types.scope, &scope_spec},
+        {&types.lock, &lock_spec},       {&types.guard, &guard_spec},
+        {&types.malloc, &malloc_spec},   {&types.page, &page_spec},
+        {&types.watcher, &watcher_spec}, {&types.pinned, &pinned_spec},
+        {&types.uses, &uses_spec},       {&types.stream_method, &stream_method_spec},
     };
 
     for (size_t i = 0; i < Py_ARRAY_LENGTH(all); i++) {
@@ -43,7 +38,6 @@ static int add_constants(PyObject *module)
         CONSTANT(HEAP_UNIT),
         CONSTANT(HEAP_SMALL_MAX),
         CONSTANT(HEAP_SIZE_MAX),
-        CONSTANT(HEAP_FIRST_EPOCH),
         CONSTANT(HEAP_NEVER),
         CONSTANT(CAPTURE_BROKEN),
         CONSTANT(CLAIM_CERTAIN),
@@ -60,8 +54,6 @@ static int add_constants(PyObject *module)
         CONSTANT(ACTION_CAPTURE_BEGIN),
         CONSTANT(ACTION_CAPTURE_END),
         CONSTANT(ACTION_OOM),
-        CONSTANT(COUNT_DEVICE_ALLOCS),
-        CONSTANT(COUNT_DEVICE_FREES),
         CONSTANT(COUNT_RETRIES),
         CONSTANT(COUNT_OOMS),
         CONSTANT(COUNT_SKIPPED_EMPTY_CACHE),
@@ -69,6 +61,18 @@ static int add_constants(PyObject *module)
         CONSTANT(COUNT_WAIT_NANOSECONDS),
         CONSTANT(ARENA_TRANSIT),
         CONSTANT(HEAP_PAGE),
+        CONSTANT(USUAL_EFFORT),
+        CONSTANT(REACH_NONE),
+        CONSTANT(REACH_PASSED),
+        CONSTANT(REACH_FENCEABLE),
+        CONSTANT(REACH_STREAM),
+        CONSTANT(REACH_ALL),
+        CONSTANT(ASK_MARK),
+        CONSTANT(ASK_ALL),
+        CONSTANT(ASK_NONE),
+        CONSTANT(FOUND_BUSY),
+        CONSTANT(FOUND_OWN_BUSY),
+        CONSTANT(FOUND_CAPTURE),
     };
 
     for (size_t i = 0; i < Py_ARRAY_LENGTH(constants); i++) {
@@ -83,15 +87,16 @@ static int add_constants(PyObject *module)
 
 static int core_exec(PyObject *module)
 {
-    PyMethodDef *const functions[] = {stack_functions,   event_functions, driver_functions,
-                                      capture_functions, block_functions, inspect_functions,
-                                      search_functions,  arena_functions, cupy_functions,
-                                      context_functions, torch_functions, plain_functions};
+    PyMethodDef *const functions[] = {
+        stack_functions,   event_functions,  driver_functions, capture_functions, block_functions,
+        inspect_functions, search_functions, stream_functions, cupy_functions,    context_functions,
+        torch_functions,   plain_functions,  pinned_functions};
 
     if (!scope_variable) {
 #ifdef Py_GIL_DISABLED
         runtime_use_mutex();
 #endif
+        streams_bind();
         host_use_allocator(PyMem_RawCalloc, PyMem_RawFree);
         if (!(scope_variable = PyContextVar_New("allocator.scope", NULL)))
             return -1;

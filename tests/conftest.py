@@ -14,8 +14,8 @@ from tests.internals import (
     device_name,
     device_pools,
     has_gpu,
-    host_pools,
     installed_or_none,
+    pinned_pools,
 )
 
 SIMULATED_MEMORY = "8GiB"
@@ -86,7 +86,7 @@ def clean_device(request):
         simulator.late_destructors = simulator.duration = None
         simulator.drain()
         simulator.resize(SIMULATED_MEMORY)
-    for each in *device_pools(), *host_pools:
+    for each in *device_pools(), *pinned_pools:
         each.core.check()
     if device_pools() or installed_or_none():
         allocator.record_history(False)
@@ -98,7 +98,7 @@ def clean_device(request):
         violations, simulator.violations[:] = list(simulator.violations), []
         assert not violations
     if not request.session.testsfailed:  # A failure's traceback holds on to its arrays.
-        assert eventually(lambda: allocator.empty_cache() or not (device_pools() or host_pools))
+        assert eventually(lambda: allocator.empty_cache() or not (device_pools() or pinned_pools))
 
 
 @pytest.fixture(params=[False, True], ids=["segments", "expandable"])

@@ -39,6 +39,7 @@ def test_an_example(name, printed):
         ("fitting", "expandable, smallest limit"),
         ("whole_programs", "slower than CuPy's pool"),
         ("pinned", "held over live"),
+        ("busy", "worse on ours"),
     ],
 )
 def test_a_benchmark(name, printed):

@@ -22,7 +22,7 @@ from hypothesis.stateful import (
 
 import allocator
 import allocator.sim
-from tests.internals import captures, device_pools, pages, timeline
+from tests.internals import captures, core, device_pools, has_moved_pages, pages
 from tests.support import (
     MiB,
     copy,
@@ -70,7 +70,7 @@ class Program(RuleBasedStateMachine):
         self.streams = [cupy.cuda.Stream.null, cupy.cuda.Stream(), new_stream(), new_stream()]
         self.arrays = []  # each with its value, and an event after its stamp
         self.results = []  # each with the value that it must end up with
-        self.graphs = []
+        self.graphs, self.unused_streams = [], []
         self.served = self.peak = 0
 
     def result_block(self):
@@ -126,7 +126,8 @@ class Program(RuleBasedStateMachine):
                 array, value = self.new_array(size)
             owner.synchronize()
             self.results.append((copy(array, self.spare_results.pop(), self.stream(reader)), value))
-            del array, owner
+            self.unused_streams.append(owner)  # Its heir may reuse the block, as on CuPy's pool.
+            del array
             with self.streams[then]:
                 array, value = self.new_array(size)
                 self.expect_stamp(array, value)
@@ -158,7 +159,7 @@ class Program(RuleBasedStateMachine):
                     arrays += [self.new_array(size)]
                 self.arrays += [(*each, owner.record()) for each in arrays[::2]]
                 self.results += arrays[1::2]
-            Program.times_at_two_addresses += any(pool.has_stale_pages for pool in device_pools())
+            Program.times_at_two_addresses += any(map(has_moved_pages, device_pools()))
             self.the_figures_agree_with_a_recount()
             if then_capture:
                 self.capture([size], "ours", "b", "nothing")
@@ -268,6 +269,7 @@ class Program(RuleBasedStateMachine):
         for array, value, *_ in self.arrays + self.results:
             self.expect_stamp(array, value)
         self.results.clear()
+        self.unused_streams.clear()
 
     @invariant()
     def the_figures_agree_with_a_recount(self):
@@ -297,7 +299,7 @@ class Program(RuleBasedStateMachine):
                 self.expect_no_violation()
                 self.check_every_stamp()
         finally:
-            for name in "arrays", "graphs", "results", "spare_results", "streams":
+            for name in "arrays", "graphs", "results", "spare_results", "streams", "unused_streams":
                 vars(self).pop(name, None)
             allocator.sim.current().drain()
             allocator.uninstall()
@@ -360,7 +362,13 @@ def without_graph_protection():
 
 
 def without_stream_ordering():
-    timeline.Timeline.completed_epoch = property(lambda self: self._begun)
+    fence = core.fence
+
+    def finds_all_finished(*arguments):
+        core.note_sync(0, core.tick())
+        return fence(*arguments)
+
+    core.fence = finds_all_finished
 
 
 def without_scanning():
@@ -368,13 +376,8 @@ def without_scanning():
 
 
 def with_early_unmapping():
-    unmap_stale = pages.Pages.unmap_stale
-
-    def at_once(self):
-        self.stale = sorted((0, *rest) for _, *rest in self.stale)
-        unmap_stale(self)
-
-    pages.Pages.unmap_stale = at_once
+    changing = pages._Changing
+    pages._Changing = lambda page, *_: changing(page)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from tests.support import (
     new_stream,
     stalled,
     stalled_for,
+    stamp,
     stamp_of,
     stamped,
     stats,
@@ -69,12 +70,14 @@ def test_the_cache_of_another_contexts_busy_stream_is_not_lent(in_another_contex
             assert empty(SIZE).data.ptr != address
 
 
-def test_a_block_recorded_on_another_contexts_stream_waits_for_a_synchronise(in_another_context):
+def test_a_block_recorded_on_another_contexts_stream_waits_until_it_is_idle(in_another_context):
     stream, array = in_another_context(), empty(SIZE)
-    allocator.record_stream(array, stream)
-    del array
-    empty(2 * SIZE)
-    assert stats().pending_bytes == SIZE
+    with stalled(stream):
+        stamp(array, 1, stream)
+        allocator.record_stream(array, stream)
+        del array
+        empty(2 * SIZE)
+        assert stats().pending_bytes == SIZE
     allocator.empty_cache()
     assert stats().reserved_bytes == 0
 

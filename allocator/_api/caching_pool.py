@@ -4,10 +4,9 @@ import weakref
 from typing import Any
 
 from .. import _core
-from .._backing.cupy import CuPyBacking, RawAllocator, cupy
 from .._clients.cupy import binding
+from .._cuda.cupy import cupy
 from .._cuda.libraries import libcuda
-from .._device.device import discard
 from .._options import (
     Options,
     conf_from_environment,
@@ -15,7 +14,8 @@ from .._options import (
     parse_options,
     take_pinned,
 )
-from .._pools import lifetime
+from .._slow_path import lifetime
+from .._stores.backings import RawAllocator
 from .cupy_methods import CuPyPoolMethods
 
 _MemoryPool: Any = cupy.cuda.MemoryPool
@@ -47,9 +47,7 @@ class CachingPool(CuPyPoolMethods, _MemoryPool):  # type: ignore[misc]
         binding.bind()
 
         super().__init__(allocator)
-        self._raw = allocator
-        backing = CuPyBacking(allocator, discard)
-        self._allocator = lifetime.open_allocator(backing, Options(**chosen))
+        self._allocator = lifetime.open_allocator(allocator, Options(**chosen))
         weakref.finalize(self, lifetime.abandon, self._allocator).atexit = False
         self._malloc = _core.Malloc(self, self._allocator.default.routes)
         if type(self).malloc is CachingPool.malloc:

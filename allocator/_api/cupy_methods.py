@@ -10,11 +10,11 @@ from .._cuda import driver
 from .._cuda.streams import key_of
 from .._device.device import devices_in_use, get_device, is_dormant
 from .._inspect.stats import bring_up_to_date
-from .._pools import release
 from .._pools.budget import Budget
 from .._pools.device_pool import DevicePool
 from .._pools.pool import Allocator, PoolState
 from .._sizes import Size, parse_size
+from .._slow_path import emptying
 
 
 def current_device() -> int:
@@ -58,7 +58,7 @@ class CuPyPoolMethods:
         index, pools = current_device(), self._pools()
         old_pools = None if self._state or stream is not None else self._allocator.old_pools
         if pools or (old_pools and any(device.index == index for device in devices_in_use())):
-            release.release_idle(get_device(index), pools, stream=key, old_pools=old_pools)
+            emptying.empty(get_device(index), pools, stream=key, old_pools=old_pools)
 
     def free_all_free(self) -> None:
         warnings.warn(
@@ -73,7 +73,7 @@ class CuPyPoolMethods:
         limit = _limit_from(size, fraction)
         self._budget().set_limit(limit)
         for pool in self._pools():
-            pool.note_growth(pool.core.reserved)
+            pool.raise_watermark(pool.core.reserved)
 
     def get_limit(self) -> int:
         if not self._state:

@@ -6,16 +6,16 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from typing import Any
 
 from .. import _core
-from .._backing.cupy import cupy
 from .._clients.cupy import streams
 from .._clients.cupy.binding import default_stream
 from .._cuda import driver
+from .._cuda.cupy import cupy
 from .._cuda.events import Event
 from .._cuda.streams import Place, capture_on, key_of
 from .._device import captures
 from .._device.captures import Capture
 from .._device.device import get_device
-from .._pools import pausing
+from .._graphs import capturing, pausing
 from .._pools.graph_memory import GraphMemory
 from .attachment import attached
 from .installation import installed, warn_if_displaced
@@ -164,13 +164,12 @@ def _current_in_torch(stream: Any) -> AbstractContextManager[None]:
 def _stream_after_current() -> Any:
     place = streams.report_current()
     device = get_device(place.device)
+    capturing.make_cache_adoptable(device, place.stream)
     with device.locked():
         stream = cupy.cuda.Stream(non_blocking=True)
         # Waiting for a capturing stream would join its capture.
         if not (place.capture if place.stream else device.capture_is_open()):
             Event(device.index, place.stream).precede(stream.ptr)
-            states = [device.streams.state(key, False) for key in (stream.ptr, place.stream)]
-            states[0].follows = states[1].identity
     return stream
 
 

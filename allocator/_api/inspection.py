@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from .. import _core
+from .._cuda.streams import HOST
 from .._device.device import devices
-from .._holders import recording
-from .._holders.frames import Ignore
-from .._holders.labels import Label
-from .._holders.table import Holders
+from .._history import recording
+from .._history.frames import Ignore
+from .._history.holders import Holders
+from .._history.labels import Label
 from .._inspect import peaks, snapshot, stats, summary
-from .._inspect.holding import Scope
+from .._inspect.selection import Scope
 from .._inspect.snapshot_file import write_snapshot
-from .._pools.host import HOST
 from .arguments import device_index
 from .installation import installed
 from .named_pools import Pool, existing_pool
@@ -33,7 +33,7 @@ def memory_stats(pool: str | Pool | None = None, device: object = None) -> stats
 def memory_summary(device: object = None) -> str:
     """A table of every pool on the current device, or on `device`, and one of the pinned pool."""
     allocator = installed("memory_summary()")
-    indices = dict.fromkeys([_device_or_host(device), *[HOST] * bool(allocator.host)])
+    indices = dict.fromkeys([_device_or_host(device), *[HOST] * bool(allocator.pinned)])
     return summary.Summary.of([summary.Table(allocator, index) for index in indices])
 
 

@@ -5,15 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .._backing.cupy import RawAllocator, cupy
 from .._clients.cupy.old_pools import CuPyPools
+from .._cuda.cupy import cupy
 from .._device.device import devices_in_use
 from .._options import PinnedOptions, choose_pinning, parse_options, take_pinned
-from .._pools import lifetime, registry, release
+from .._pools import registry
 from .._pools.pool import Allocator
+from .._slow_path import emptying, lifetime
+from .._stores.backings import RawAllocator
 
 if TYPE_CHECKING:
-    from .._clients.cupy.pinned import PinnedPool
+    from .._clients.cupy.pinned import CachingPinnedPool
     from .caching_pool import CachingPool
 
 
@@ -23,7 +25,7 @@ class _Installation:
     previous_pool: Any
     previous_malloc: Any
     pinning: PinnedOptions
-    pinned_pool: "PinnedPool | None" = None
+    pinned_pool: "CachingPinnedPool | None" = None
     warned: bool = False
 
 
@@ -55,7 +57,7 @@ def install(*, allocator: RawAllocator | None = None, **options: object) -> "Cac
             state = _current.pool._allocator
             state.options.require_same(options, "the allocator is already installed")
             _current.pinning.require_same(pinning, "the allocator is already installed")
-            if allocator is not None and allocator != _current.pool._raw:
+            if allocator is not None and allocator != state.raw:
                 raise ValueError("the allocator is already installed with another backing")
             _make_default(_current)
             return _current.pool
@@ -64,10 +66,10 @@ def install(*, allocator: RawAllocator | None = None, **options: object) -> "Cac
         pool = CachingPool(allocator, **options)
         previous = _Installation(pool, cupy.get_default_memory_pool(), _global_malloc(), chosen)
         if chosen.pinned:
-            from .._clients.cupy.pinned import PinnedPool
+            from .._clients.cupy.pinned import CachingPinnedPool
 
-            previous.pinned_pool = PinnedPool(chosen.pinned_limit)
-            pool._allocator.host = previous.pinned_pool.host
+            previous.pinned_pool = CachingPinnedPool(chosen.pinned_limit)
+            pool._allocator.pinned = previous.pinned_pool.state
         active = getattr(previous.previous_malloc, "__self__", None)
         replaced = [
             old
@@ -84,7 +86,7 @@ def install(*, allocator: RawAllocator | None = None, **options: object) -> "Cac
         for listener in listeners:
             listener(pool._allocator)
     for device in devices_in_use():
-        release.empty_replaced_pools(pool._allocator, device)
+        emptying.empty_replaced_pools(pool._allocator, device)
     return pool
 
 

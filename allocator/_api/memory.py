@@ -5,11 +5,12 @@ from functools import partial
 from typing import Any
 
 from .. import _core
-from .._backing.cupy import cupy
+from .._cuda.cupy import cupy
 from .._device import deferred
 from .._device.device import is_dormant
-from .._pools import contexts, host, registry, release
+from .._pools import contexts, registry
 from .._pools.pool import OomCallback
+from .._slow_path import emptying, pinned
 from .arguments import stream_handle
 from .installation import installed_or_none
 from .named_pools import Pool, existing_pool
@@ -23,9 +24,9 @@ def empty_cache() -> None:
     """
     allocator = installed_or_none()
     for each in [allocator] if allocator else [a for a in registry.allocators() if a.closed]:
-        release.empty_cache(each)
-    if not contexts.of_caller():
-        host.empty_host_pools()
+        emptying.empty_cache(each)
+    for pool in [] if contexts.of_caller() else list(registry.pinned_pools):
+        pinned.empty(pool)
 
 
 def record_stream(array: Any, stream: object) -> None:
@@ -34,7 +35,9 @@ def record_stream(array: Any, stream: object) -> None:
     `stream` is CuPy's, another library's, or an integer handle, which must stay valid until the
     array is freed. Memory that is not from a `CachingPool` is ignored.
     """
-    handle = stream_handle(stream)
+    # Reading `ptr` the usual way would count as a use of the stream by every live array.
+    is_cupys = isinstance(stream, cupy.cuda.Stream | cupy.cuda.ExternalStream)
+    handle = stream_handle(vars(stream)["ptr"] if is_cupys else stream)
     if isinstance(array, cupy.ndarray):
         array = array.data
     memory = array.mem if isinstance(array, cupy.cuda.MemoryPointer) else array

@@ -8,10 +8,12 @@ from typing import cast
 from .. import _core
 from .._clients.cupy.memory import cupys_errors
 from .._decorating import Function, decorate
+from .._graphs import pausing
 from .._inspect.stats import MemoryStats, stats_of
 from .._options import parse_options
-from .._pools import contexts, lifetime, pausing, registry, release
+from .._pools import contexts, registry
 from .._pools.pool import Allocator, PoolState
+from .._slow_path import emptying, lifetime
 from .arguments import device_index
 from .cupy_methods import CuPyPoolMethods
 from .installation import installed, installed_or_none, warn_if_displaced
@@ -52,7 +54,7 @@ class Pool(CuPyPoolMethods):
         """Give back its idle memory on every device, except where a capture is open."""
         self._state.require_open()
         for pool in self._allocator.parts_of(self._state):
-            release.release_idle(pool.device, [pool])
+            emptying.empty(pool.device, [pool])
 
     @property
     def is_paused(self) -> bool:
@@ -79,7 +81,10 @@ class Pool(CuPyPoolMethods):
             pausing.resume(self._allocator, self._state)
 
     def close(self) -> None:
-        """Free its name and its idle memory. Its live arrays stay valid."""
+        """Free its name and its idle memory. Its live arrays stay valid.
+
+        It waits for nothing, so on a busy device the memory goes back later, or to another pool.
+        """
         state = self._state
         if state is self._allocator.default:
             raise RuntimeError("the default pool cannot be closed; call uninstall()")

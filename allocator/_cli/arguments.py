@@ -11,7 +11,6 @@ from .._options import (
     PinnedOptions,
     choose_pinning,
     conf_from_environment,
-    is_switch_word,
     limit_from_environment,
     parse_conf,
     parse_options,
@@ -71,27 +70,6 @@ def add_option_flags(parser: argparse.ArgumentParser, for_install: bool = False)
         metavar="TEXT",
         help="any options, as in CUPY_ALLOCATOR_CONF: 'limit:80%%,expandable:true'",
     )
-
-
-def spell_out_switches(argv: list[str]) -> list[str]:
-    """Turn `--expandable=true` and `--expandable false`, which argparse refuses, into `--conf`."""
-    switches = {_flag(name): name for name in _SWITCHES}
-    spelled, rest = argv[:1], argv[1:]
-    while rest and not (argv[0] == "run" and _starts_program(rest[0], spelled[-1])):
-        argument = rest.pop(0)
-        flag, has_value, value = argument.partition("=")
-        if flag in switches and not has_value and rest and is_switch_word(rest[0]):
-            has_value, value = "=", rest.pop(0)
-        spelled.append(
-            f"--conf={switches[flag]}:{value}" if flag in switches and has_value else argument
-        )
-    return spelled + rest
-
-
-def _starts_program(argument: str, previous: str) -> bool:
-    is_switch = previous.replace("--no-", "--") in map(_flag, _SWITCHES)
-    is_value = previous.startswith("--") and "=" not in previous and not is_switch
-    return argument == "--" or not (is_value or argument.startswith("--"))
 
 
 def options_from(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .._backing.cupy import cupy
+from .._cuda.cupy import cupy
 from .._sizes import format_bytes
 from . import console
 from .demo_programs import PROGRAMS, bystander_after_replay
@@ -32,13 +32,14 @@ def main(arguments: argparse.Namespace) -> int:
 
     pools = {"CuPy's pool": _cupy_pool, "allocator": _our_pool}
     rows = [
-        [title, name, *_measure(program, use_pool)]
+        [title, name, *_measure(program, use_pool), _held_beside_a_job(program, use_pool)]
         for title, program in PROGRAMS.items()
         for name, use_pool in pools.items()
     ]
-    header = ["program", "pool", "allocations", "per allocation", "peak in use", "peak held"]
+    header = ["program", "pool", "requests", "each", "in use", "held, idle", "held, busy"]
     console.print_table("The same programs on both", header, rows, text_columns=2)
-    print("Time is the pool's own: the program's requests and frees, repeated on a warm cache.\n")
+    print("Time is the pool's own: the program's requests and frees, repeated on a warm cache.")
+    print("Memory is the peak. On the busy device, another stream runs a job throughout.\n")
 
     rows = []
     for name, use_pool in pools.items():
@@ -91,6 +92,16 @@ def _measure(program: Callable[[], None], use_pool: Callable[[], Any]) -> list[s
         seconds = min(_time(pool.malloc, repeated) for _ in range(_TIMING_ROUNDS))
     each = seconds / (allocations * len(repeated) / len(requests))
     return [f"{allocations:,}", f"{each * 1e9:,.0f} ns", *map(format_bytes, peaks)]
+
+
+def _held_beside_a_job(program: Callable[[], None], use_pool: Callable[[], Any]) -> str:
+    """Nothing goes back to a busy driver, so what is held at the end is the peak."""
+    from .devices import stalled
+
+    background = cupy.cuda.Stream(non_blocking=True)
+    with use_pool() as pool, stalled(background.ptr):
+        program()
+        return format_bytes(pool.total_bytes())
 
 
 def _time(malloc: Callable[[int], Any], requests: list[tuple[int, int]]) -> float:

@@ -2,7 +2,7 @@
 
 import random
 
-from .._backing.cupy import cupy
+from .._cuda.cupy import cupy
 from .._sizes import MiB
 
 
@@ -38,11 +38,21 @@ def batches_on_four_streams() -> None:
             cupy.maximum(cupy.exp(paths * 0.01) - 1, 0)
 
 
+def server() -> None:
+    sizes = random.Random(0)
+    for _ in range(40):
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            signal = cupy.ones(sizes.randrange(2_000_000, 12_000_000), "float32")
+            cupy.sqrt(signal * signal + 1)
+            stream.synchronize()
+
+
 PROGRAMS = {
     "heat diffusion": heat_diffusion,
     "growing table": growing_table,
     "image pyramids": image_pyramids,
     "four streams": batches_on_four_streams,
+    "short streams": server,
 }
 
 

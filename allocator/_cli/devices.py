@@ -1,11 +1,15 @@
-"""Choosing between a GPU and the simulated device. The simulator is never chosen silently."""
+"""The device that a command runs on. The simulator is never chosen silently."""
 
 import subprocess
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from .. import sim
-from .._backing.cupy import cupy
+from .._cuda.cupy import cupy
 
+_LONGEST_STALL = 10
 _PROBE = """
 import ctypes, sys
 driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
@@ -29,3 +33,14 @@ def gpu_or_simulator(memory: int | str = "80GiB") -> bool:
 def device_name() -> str:
     runtime = cupy.cuda.runtime
     return str(runtime.getDeviceProperties(runtime.getDevice())["name"].decode())
+
+
+@contextmanager
+def stalled(stream: int) -> Iterator[None]:
+    """Work queued on the stream inside the block does not start until the block ends."""
+    go_on = threading.Event()
+    cupy.cuda.runtime.launchHostFunc(stream, go_on.wait, _LONGEST_STALL)
+    try:
+        yield
+    finally:
+        go_on.set()

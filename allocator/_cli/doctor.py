@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from .._backing.cupy import cupy
+    from .._cuda.cupy import cupy
     from .._cuda.libraries import NoDeviceError
     from . import devices
 

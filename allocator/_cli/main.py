@@ -8,7 +8,7 @@ from .. import __version__
 from .._cuda.libraries import NoDeviceError
 from .._text import printable
 from . import demo, doctor, replay, report, run
-from .arguments import UsageError, spell_out_switches
+from .arguments import UsageError
 
 _COMMANDS = {"demo": demo, "run": run, "replay": replay, "report": report, "doctor": doctor}
 
@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_arguments(
             commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         )
-    arguments = parser.parse_args(spell_out_switches(list(sys.argv[1:] if argv is None else argv)))
+    arguments = parser.parse_args(argv)
     try:
         return int(_COMMANDS[arguments.command].main(arguments))
     except (UsageError, NoDeviceError, ImportError) as error:

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 from .. import sim
 from .._api import attachment, installation
 from .._api.inspection import record_history
+from .._cuda.streams import HOST
 from .._device.device import is_dormant
-from .._holders import recording
+from .._history import recording
 from .._inspect import summary
 from .._inspect.findings import find
 from .._inspect.report import write_report
 from .._inspect.snapshot import take_snapshot
-from .._pools.host import HOST
 from .._replay.recorder import Recorder
 from .._text import printable
 from .arguments import UsageError, as_usage_error
@@ -147,7 +147,7 @@ class Session:
         snapshot = take_snapshot(allocator) if wanted else None
         outcomes = self._write_files(snapshot)
 
-        shown = used + [HOST] * bool(allocator.host and allocator.host.core.served)
+        shown = used + [HOST] * bool(allocator.pinned and allocator.pinned.core.served)
         lines = [self._table(summary.Table(allocator, device)) for device in shown]
         if used and snapshot and recording.is_on():
             lines += [f"\n{each.holders_as_text()}" for each in find(snapshot, _HOLDERS_NAMED)]

@@ -12,8 +12,7 @@ from .. import _core
 from .._cuda import driver
 from .._cuda.streams import Place, capture_on, key_of
 from .._device import captures, deferred
-from .._device.device import asking_at, get_device, is_dormant
-from .._device.streams import touched
+from .._device.device import get_device, is_dormant
 from .._pools.pool import Allocator
 from . import graph_builders
 from .cupy import error
@@ -43,7 +42,7 @@ class CachingMemoryResource(core.MemoryResource):  # type: ignore[misc]
 
     def allocate(self, size: int, *, stream: Any) -> Any:
         place = self._place_of(stream)
-        with asking_at(place):
+        with captures.asking_at(place, get_device(place.device).lock):
             block = _source.allocate(size, place)
         if block:
             _blocks[block.address] = block, place.stream
@@ -61,33 +60,23 @@ class CachingMemoryResource(core.MemoryResource):  # type: ignore[misc]
         if int(ptr) not in _blocks:
             raise ValueError(f"{int(ptr):#x} is not a live buffer of this memory resource")
         block, own_stream = _blocks.pop(int(ptr))
-        with asking_at(place):
+        with captures.asking_at(place, get_device(place.device).lock):
             captures.at(place)
-            if place.stream == own_stream:
-                _core.free_block(block, place)
-            else:
-                deferred.withdraw(block, place).done_with(None)
+            if place.stream != own_stream:
+                block.record_use(place)
+            _core.free_block(block, place)
             deferred.process_frees()
-        if not place.capture:
-            _note_last_work(place)
+        if place.stream > 0 and not (place.capture or _core.is_tracked(place.stream)):
+            # Its streams are destroyed unseen, so this may be the last chance to fence one.
+            with suppress(RuntimeError), driver.relaxed(place.device):
+                _core.fence(_core.ASK_MARK, place)
 
     def _place_of(self, stream: Any) -> Place:
         if not hasattr(stream, "__cuda_stream__"):
             raise TypeError(f"stream must be a Stream or a GraphBuilder, not {stream!r}")
         key = key_of(int(stream.__cuda_stream__()[1]))
-        touched.add(key)
         with driver.relaxed(self.device_id):
             return Place(self.device_id, key, capture_on(key))
-
-
-def _note_last_work(place: Place) -> None:
-    """Its streams are destroyed unseen, so this may be the last chance to have one in a fence."""
-    device = get_device(place.device)
-    if place.stream > 0 and place.stream not in device.streams.tracked:
-        with suppress(RuntimeError), driver.relaxed(device.index):  # It may be another device's.
-            device.streams.note_last_work(place.stream)
-        if device.timeline.worth_reading:
-            device.if_free(device.process_events)
 
 
 def check() -> None:

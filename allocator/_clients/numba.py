@@ -1,7 +1,7 @@
 """Numba as a client, through an external memory manager.
 
 Numba names no stream. It counts on new memory being out of use everywhere, and on a free waiting
-for all work. So it allocates on a stream that is never given any, and its frees wait for a fence.
+for all work. So it allocates on none, and a freed block waits for every stream used in its life.
 """
 
 import functools
@@ -16,17 +16,23 @@ from numba.cuda.cudadrv import driver as numba
 from .. import _core
 from .._cuda import driver
 from .._cuda.libraries import bindings
-from .._cuda.streams import LEGACY, PER_THREAD, Place
-from .._device import deferred, waiting
+from .._cuda.streams import (
+    ANY_STREAM,
+    LEGACY,
+    NO_STREAM,
+    PER_THREAD,
+    Place,
+    capture_on,
+    current_streams,
+)
+from .._device import waiting
 from .._device.device import Device, get_device, is_dormant
-from .._device.streams import threads, touched, tracked_by_device
-from .._pools import ceilings
 from .._pools.pool import Allocator
 from . import graph_builders
 from .cupy import error
 from .plain import Source
 
-_BLOCKING, _NON_BLOCKING = 0, 1
+_BLOCKING = 0
 # Numba's own manager stalls the device as often, to free.
 _FREES_PER_SYNC = 10
 
@@ -36,8 +42,21 @@ class OutOfMemoryError(error.OutOfMemoryError, numba.CudaAPIError):  # type: ign
     msg = property(str)
 
 
+class _Stream(numba.Stream):  # type: ignore[misc]
+    """No work reaches a stream of Numba's without a read of its `handle`."""
+
+    @property
+    def handle(self) -> Any:
+        _core.name_stream(-1, int(handle := vars(self)["handle"]))
+        return handle
+
+    @handle.setter
+    def handle(self, handle: Any) -> None:
+        self.__dict__["handle"] = handle
+
+
 class _UntrackedStreams:
-    """Those that Numba can use and a fence cannot, since they may be destroyed at any time."""
+    """Numba can use these streams and a fence cannot, since they may be destroyed at any time."""
 
     def __init__(self) -> None:
         self._live: set[object] = set()
@@ -53,8 +72,10 @@ class _UntrackedStreams:
         return wrapper
 
     def add(self, stream: Any) -> None:
-        touched.add(handle := int(stream.handle))
-        if handle > LEGACY and not any(handle in each for each in list(tracked_by_device.values())):
+        if _core.is_tracked(handle := int(stream.handle)):
+            if type(stream) is numba.Stream:
+                stream.__class__ = _Stream
+        elif handle > LEGACY:
             self._live.add(token := object())
             weakref.finalize(stream, self._drop, token).atexit = False
 
@@ -78,7 +99,7 @@ class CachingMemoryManager(numba.GetIpcHandleMixin, numba.HostOnlyCUDAMemoryMana
         if context is None:  # Numba is only asking for the version.
             return
         self._device = device = get_device(context.device.id)
-        self._place = Place(device.index, _tracked_stream(device, _NON_BLOCKING))
+        self._place = Place(device.index, NO_STREAM)
         context.create_stream = functools.partial(_create_stream, device)
         for name in "create_external_stream", "get_per_thread_default_stream":
             setattr(context, name, _untracked.watch(getattr(context, name)))
@@ -89,8 +110,9 @@ class CachingMemoryManager(numba.GetIpcHandleMixin, numba.HostOnlyCUDAMemoryMana
         """Numba calls it before each use of the context, and there is nothing to prepare."""
 
     def memalloc(self, size: int) -> Any:
-        if len(self._device.pending.until_sync) >= _FREES_PER_SYNC:
-            waiting.finish_work(self._device, synchronize=True)
+        for index, key, _, holds in _core.unfinished_streams(_core.HEAP_NEVER):
+            if (index, key) == (self._device.index, ANY_STREAM) and holds >= _FREES_PER_SYNC:
+                waiting.synchronize(self._device)
         block = _source.allocate(size, self._place)
         free = block and functools.partial(_free, self._device, block, _core.tick())
         address = bindings.CUdeviceptr(block.address if block else 0)
@@ -104,32 +126,28 @@ class CachingMemoryManager(numba.GetIpcHandleMixin, numba.HostOnlyCUDAMemoryMana
         return numba.MemoryInfo(free, budget.capacity)
 
 
-def _free(device: Device, handle: _core.Block, allocated_at: int) -> None:
-    block = deferred.withdraw(handle)
-    device.pending.add_without_event(block, _untracked.any_since(allocated_at))
-    block.done_with(None)
-    if _core.thread_serial() in threads and not is_dormant():  # Any other may be in a callback.
-        device.if_free(device.fence)
-        ceilings.give_back_surplus(device)
-
-
-def _tracked_stream(device: Device, flags: int) -> int:
-    with driver.relaxed(device.index):
-        device.streams.add_permanent(handle := int(driver.call(bindings.cuStreamCreate, flags)))
-    return handle
+def _free(device: Device, block: _core.Block, allocated_at: int) -> None:
+    if is_dormant():
+        return
+    if _untracked.any_since(allocated_at):
+        block.record_use(Place(device.index, ANY_STREAM))
+    _core.name_stream(device.index, 0)  # Numba names no handle for its default stream.
+    key = current_streams().get(device.index, 0)  # on which another library may be capturing
+    _core.free_block(block, Place(device.index, key, capture_on(key)))
+    _core.notify(device.index)  # It may be over `max_cache`.
 
 
 def _create_stream(device: Device) -> Any:
-    """As Numba's, but its destruction waits until its last work has an event."""
-    handle = _tracked_stream(device, _BLOCKING)
+    """Make a stream as Numba does, but delay its destruction until its last work has an event."""
+    with driver.relaxed(device.index):
+        handle = int(driver.call(bindings.cuStreamCreate, _BLOCKING))
+    _core.track_stream(device.index, handle, True)
 
     def drop() -> None:
-        device.streams.dropped.append(
-            (handle, functools.partial(driver.call, bindings.cuStreamDestroy))
-        )
+        device.dropped.append((handle, functools.partial(driver.call, bindings.cuStreamDestroy)))
         _core.notify(device.index)
 
-    return numba.Stream(bindings.CUstream(handle), finalizer=drop)
+    return _Stream(bindings.CUstream(handle), finalizer=drop)
 
 
 def check() -> None:

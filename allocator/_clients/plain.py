@@ -3,10 +3,9 @@
 from .. import _core
 from .._cuda import driver
 from .._cuda.streams import Place
-from .._device.streams import this_thread
-from .._pools import lifetime
-from .._pools.explanation import Exhausted
 from .._pools.pool import Allocator
+from .._slow_path import lifetime
+from .._slow_path.explanation import Exhausted
 from .cupy.error import OutOfMemoryError
 from .cupy.hooks import checked_size
 from .cupy.memory import as_cupys
@@ -28,9 +27,8 @@ class Source:
         return bool(replaced)
 
     def allocate(self, size: object, place: Place) -> _core.Block | None:
-        """From the pool of the caller's context. None for zero bytes."""
+        """Allocate from the pool of the caller's context. A request for zero bytes gets None."""
         driver.start()
-        this_thread()  # which marks the thread as one whose destructors may call CUDA
         try:
             block = _core.allocate_block(self.allocator.default.routes, checked_size(size), place)
             return block and block.lend()

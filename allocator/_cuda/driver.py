@@ -10,14 +10,14 @@ from .. import _core
 from .libraries import NoDeviceError, bindings, libcuda
 
 OUT_OF_MEMORY = 2
-INVALID_HANDLE = 400
 
 # In the order of `Driver` in csrc/runtime/driver.h
 _ENTRY_POINTS = (
     *("cuStreamGetCaptureInfo_v2", "cuStreamGetId", "cuStreamIsCapturing"),
     *("cuCtxGetDevice", "cuDevicePrimaryCtxRetain"),
     *("cuCtxPushCurrent", "cuCtxPopCurrent", "cuThreadExchangeStreamCaptureMode"),
-    *("cuEventQuery", "cuStreamQuery", "cuGraphGetNodes", "cuGraphNodeGetType"),
+    *("cuDevicePrimaryCtxGetState", "cuEventCreate", "cuEventRecord", "cuEventQuery"),
+    *("cuStreamQuery", "cuStreamGetFlags", "cuGraphGetNodes", "cuGraphNodeGetType"),
     *("cuGraphKernelNodeGetParams", "cuGraphMemcpyNodeGetParams", "cuGraphMemsetNodeGetParams"),
     *("cuGraphChildGraphNodeGetGraph", "cuFuncGetParamInfo", "cuKernelGetParamInfo"),
 )
@@ -76,7 +76,7 @@ def start() -> None:
 
 
 def tells_kernel_layouts() -> bool:
-    """Without them, a graph's kernels do not show which memory they use."""
+    """A graph's kernels show which memory they use only if the driver tells their layouts."""
     return all(map(entry_point, _LATER_VERSIONS))
 
 

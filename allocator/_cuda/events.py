@@ -2,22 +2,21 @@
 
 from collections import defaultdict
 
-from .. import _core
-from .driver import call
+from .driver import call, check
 from .libraries import bindings
 from .streams import handle_of
 
 _DISABLE_TIMING = 2
+_NOT_READY = 600
 _spare: defaultdict[int, list[int]] = defaultdict(list)
 
 
 class Event:
     """The work queued so far on a stream of the current device."""
 
-    __slots__ = ("_done", "_handle", "_spare")
+    __slots__ = ("_handle", "_spare")
 
     def __init__(self, device: int, stream: int) -> None:
-        self._done = False
         self._spare = _spare[device]
         try:
             self._handle = self._spare.pop()
@@ -26,8 +25,9 @@ class Event:
         call(bindings.cuEventRecord, self._handle, handle_of(stream))
 
     def done(self) -> bool:
-        self._done = self._done or _core.event_is_done(self._handle)
-        return self._done
+        (status,) = bindings.cuEventQuery(self._handle)
+        check(0 if status == _NOT_READY else status)
+        return not status
 
     def precede(self, stream: int) -> None:
         """Make the stream's later work wait for it."""

@@ -8,10 +8,9 @@ from .libraries import bindings
 
 LEGACY = 1
 PER_THREAD = 2
-# No stream has this key, since the legacy stream's is always 0.
-NO_STREAM = 1
+# Keys that no stream has, and the device of pinned memory, as in csrc/runtime/driver.h
+NO_STREAM, ANY_STREAM, HOST = 1, 2, -1
 
-_NON_BLOCKING = 1
 _NO_DESTRUCTOR_SYNC = 1
 
 
@@ -35,8 +34,8 @@ def handle_of(key: int) -> int:
 
 
 def stream_id(handle: int) -> int:
-    """Never 0, and never repeated. Asking a capturing stream would break its capture."""
-    return int(call(bindings.cuStreamGetId, handle)) + 1
+    """Never repeated. Asking a capturing stream would break its capture."""
+    return int(call(bindings.cuStreamGetId, handle))
 
 
 def device_of(handle: int) -> int:
@@ -47,9 +46,9 @@ def device_of(handle: int) -> int:
         call(bindings.cuCtxPopCurrent)
 
 
-def is_blocking(key: int) -> bool:
-    """Whether its work and the legacy stream's wait for each other."""
-    return key <= 0 or not call(bindings.cuStreamGetFlags, key) & _NON_BLOCKING
+def current_streams(thread: int | None = None) -> dict[int, int]:
+    """The key of a thread's current stream on each device, as its clients have reported it."""
+    return dict(_core.current_streams(thread or _core.thread_serial()) or ())
 
 
 def capture_on(key: int) -> int:

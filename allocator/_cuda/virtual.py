@@ -65,7 +65,7 @@ def _fall_back(device: int, error: RuntimeError) -> bool:
 
 @functools.cache
 def _access(device: int) -> list[Any]:
-    """For every possible peer, since CuPy turns on peer access by a call that misses pages."""
+    """Every possible peer gets access, since the call by which CuPy grants it misses pages."""
     grants = []
     for user in range(device_count()):
         if user == device or call(bindings.cuDeviceCanAccessPeer, user, device):

@@ -1,1 +1,1 @@
-"""What all pools on a device share: streams, fences, captures and deferred frees."""
+"""What all pools on a device share: fences, captures, deferred frees and waits."""

@@ -4,21 +4,20 @@ Destructors find captures too, so nothing here needs a lock unless it says so. W
 open is kept by the C runtime.
 """
 
-import weakref
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from .. import _core
 from .._cuda import driver
 from .._cuda.streams import Place, capture_on, handle_of, watch_graph
-from .streams import this_thread
 
 # Each gives what a client must keep alive for any graph that the calling thread captures.
 keep_sources: list[Callable[[], Sequence[object]]] = []
-met_external = False
 
 _living: dict[int, "Capture"] = {}
 _gone: set[int] = set()
 _closed: set[int] = set()  # since they were last reaped
+_asked_on: dict[tuple[int, int], int] = {}  # by thread and device; see `asking_at`
 
 
 class Capture:
@@ -32,7 +31,7 @@ class Capture:
         self.kept: dict[int, object] = {}
         self.on_close: list[Callable[[], object]] = []
         self.on_gone: list[Callable[[], object]] = []
-        self._thread = weakref.ref(this_thread())
+        self._thread = _core.thread_serial()
         with driver.relaxed():
             watch_graph(place.stream)
 
@@ -51,7 +50,7 @@ class Capture:
 
     @property
     def pool_ids(self) -> set[int]:
-        """Of the pools whose memory the graph is known to use."""
+        """Return the ids of the pools whose memory the graph is known to use."""
         return self.allocated_in.union(*self.uses.pool_ids())
 
     def scan(self, stream: int, *, thorough: bool = True) -> bool:
@@ -78,7 +77,7 @@ class Capture:
         """From now on, what any thread frees waits for a scan."""
         if not self.on_this_thread:
             self._keep_for_clients()
-            self._thread = weakref.ref(this_thread())
+            self._thread = _core.thread_serial()
             self.uses.reopen()
             _core.set_capture_open(self.place, True)
             if self.external:
@@ -112,31 +111,44 @@ class Capture:
         _gone.discard(self.key)
         return kept
 
-    def still_open(self, tracked: Container[int]) -> bool:
+    def still_open(self) -> bool:
         """On another thread it needs the device's lock, which the capturing thread takes before it
         leaves an untracked stream."""
         if self.gone:
             return False
-        ongoing = self.key, _core.CAPTURE_BROKEN
-        if self.stream in tracked:
+        ongoing, is_here = (self.key, _core.CAPTURE_BROKEN), self.on_this_thread
+        if _core.is_tracked(self.stream):
             return capture_on(self.stream) in ongoing
-        thread = this_thread() if self.on_this_thread else self._thread()
-        current = thread.current.get(self.device, 0) if thread else 0
-        if self.on_this_thread:
+        thread = _core.thread_serial() if is_here else self._thread
+        streams = _core.current_streams(thread)
+        current = _asked_on.get((thread, self.device), dict(streams or ()).get(self.device, 0))
+        if is_here:
             return capture_on(current) in ongoing or not (self.external or current == self.stream)
-        if not self.external or not thread:
+        if not self.external or streams is None:
             return not self.external
         return current <= 0 or capture_on(current) in ongoing
 
 
+@contextmanager
+def asking_at(place: Place, lock: _core.Lock) -> Iterator[None]:
+    """Keeps a capture on an untracked stream open during a request, though it is not current."""
+    if not place.capture:
+        yield
+        return
+    try:
+        _asked_on[_core.thread_serial(), place.device] = place.stream
+        yield
+    finally:
+        with lock:  # Another thread may be asking the stream.
+            _asked_on.pop((_core.thread_serial(), place.device), None)
+
+
 def at(place: Place, *, begun_here: bool = False) -> Capture | None:
     """The place's capture, registered if it is new. A broken one leaves no graph, so is None."""
-    global met_external
     if place.capture in (0, _core.CAPTURE_BROKEN):
         return None
     capture = _living.get(place.capture) or _living.setdefault(place.capture, Capture(place))
     capture.external &= not begun_here
-    met_external |= capture.external
     if begun_here or capture.external:  # An external one is open wherever it is met.
         capture.open_here()
     return capture
@@ -151,7 +163,7 @@ def known(key: int) -> Capture | None:
 
 
 def open_now(thread: int | None = None) -> list[Capture]:
-    """Those not yet seen to end, on one thread or on any."""
+    """Return the captures not yet seen to end, on one thread or on any."""
     found = []
     for key, where in _core.open_captures():
         if thread in (None, where) and (capture := _living.get(key)) and capture not in found:
@@ -160,7 +172,7 @@ def open_now(thread: int | None = None) -> list[Capture]:
 
 
 def stop_holding_transient_blocks() -> None:
-    """Those that a thread beside an open capture has both made and freed since it began."""
+    """Let go of blocks that a thread beside an open capture has made and freed since it began."""
     for capture in open_now():
         capture.uses.drop_transient()
 

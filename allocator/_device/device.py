@@ -1,24 +1,27 @@
-"""One device: its lock, its streams, and how far its work has got."""
+"""One device: its lock, its fences, and what waits for a moment with no capture open."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections import deque
+from collections.abc import Callable
 from typing import TypeVar
 
 from .. import _core
 from .._cuda import driver
-from .._cuda.streams import PER_THREAD, Place, abort_capture, capture_on, key_of
+from .._cuda.streams import NO_STREAM, PER_THREAD, Place, abort_capture, current_streams, key_of
 from . import captures
-from .pending import Pending
-from .streams import Streams, StreamState, this_thread, touched
-from .timeline import Timeline
 
 # A destructor gives the lock's holder time to end a miss, but not to sit out a driver's wait.
 _DESTRUCTOR_PATIENCE = 0.005
 _READER_PATIENCE = 0.05
 
 _Result = TypeVar("_Result")
+
+
+class Backoff:
+    """Makes waits for the caller's own stream rare while they keep timing out."""
+
+    stalled: tuple[int, int, int] | None = None  # the device, epoch and stream of the last
+    timeouts = to_skip = 0
 
 
 class Device:
@@ -31,18 +34,24 @@ class Device:
         self.no_new_captures = _core.Lock()
         # The thread of each request that is out of memory. New captures give way to them.
         self.recovering: dict[object, int] = {}
-        # Captures that a client is about to begin, or has begun without saying where.
-        self.announced: set[object] = set()
+        # Captures that a client is about to begin, or has begun without saying where. Each has a
+        # ban on fences, which lasts as long as its entry.
+        self.announced: dict[object, object] = {}
         # Each says whether a capture is open on a stream that only a client can ask.
         self.capture_probes: set[Callable[[], bool]] = set()
-        self.streams = Streams(index)
-        self.pending = Pending()
-        self.timeline = Timeline(index, self.streams)
-        # What was freed by then is out of use on other devices; and on all of this one's streams.
-        self.peers_epoch = self.synced_epoch = _core.HEAP_FIRST_EPOCH
-        self.failed_looks = 0  # for a moment to give memory back, since the last that found one
-        # Objects whose destructors call CUDA, waiting for a moment when no capture is open.
+        # These wait for a moment when no capture is open: streams, each with how to destroy it, and
+        # objects whose destructors call CUDA.
+        self.dropped: deque[tuple[int, Callable[[int], object]]] = deque()
         self.discarded: list[object] = []
+        self.found = _core.FOUND_BUSY  # by the last fence, besides idle streams
+        self.fenced_at = 0
+        self.forget_stalls()
+
+    def forget_stalls(self) -> None:
+        self.backoff = Backoff()
+        self.failed_looks = 0  # for a moment to give memory back, since the last that found one
+        # By `time.monotonic`, streams that no fence sees may be busy until these moments.
+        self.stalled_until = self.exported_until = 0.0
 
     def locked(self) -> _core.Guard:
         """The lock, with the device current and the thread's capture mode relaxed."""
@@ -70,67 +79,34 @@ class Device:
     @property
     def reentered(self) -> bool:
         """Whether the caller is a hook or a finalizer that has interrupted work under the lock.
-        That work may be half done, so the caller must leave streams and pages alone."""
+        That work may be half done, so the caller must release nothing and leave pages alone."""
         return self.lock.depth > 1
 
-    @property
-    def completed_epoch(self) -> int:
-        """What was freed by then is out of use on every stream that fences cover."""
-        return min(self.timeline.completed_epoch, self.peers_epoch)
-
-    def fence(self, *also: StreamState, urgent: bool = False) -> bool:
-        """Begin a fence, and read the earlier ones. False if a capture allows only the reading.
-
-        CuPy lets one device read another's arrays, so it covers the peers too, except while they
-        capture.
-        """
-        if self.reentered:
-            return False
-        epoch = self._fence_alone(also, urgent)
-        if epoch:
-            for peer in list(devices.values()):
-                if peer is not self and driver.has_context(peer.index):
-                    passed = peer.if_free(partial(peer._fence_as_peer, urgent), 0)
-                    epoch = min(epoch, passed or peer.timeline.completed_epoch)
-            self.peers_epoch = max(self.peers_epoch, epoch)
-        self._poll_pending()
-        return bool(epoch)
-
-    def _fence_alone(self, also: Sequence[StreamState], urgent: bool) -> int:
-        epoch = _core.tick()  # first, so that each stream with an earlier free counts as in use
-        streams, current = self.streams, self.streams.current
-        # A fence would break a capture on any stream that it asks.
-        if self._known_capture_is_open() or _any_captures(current, in_use := streams.in_use()):
-            self.timeline.read()
-            return 0
-        self.timeline.begin(epoch, in_use, [*streams.nameable(current), *also], urgent)
-        return epoch
-
-    def _fence_as_peer(self, urgent: bool) -> int:
-        return self.timeline.completed_epoch if self._fence_alone((), urgent) else _core.HEAP_NEVER
+    def fence(self, own: int = NO_STREAM) -> bool:
+        """Learn how far every stream has got. False if a capture forbids asking them all."""
+        barred, self.fenced_at = self.reentered or self._known_capture_is_open(), _core.tick()
+        self.found = _core.fence(
+            _core.ASK_NONE if barred else _core.ASK_ALL, Place(self.index, own)
+        )
+        self.found |= _core.FOUND_CAPTURE * barred
+        return not self.found & _core.FOUND_CAPTURE
 
     def reap(self) -> None:
         self.discarded += captures.reap(self.index)
 
-    def current_stream(self) -> StreamState:
-        key = self.streams.current
-        return self.streams.state(key, capturing=bool(capture_on(key)))
-
     def scan(self, capture: captures.Capture, *, thorough: bool = True) -> None:
-        """A capture that is open on this thread, through a handle that is surely still valid."""
-        streams = self.streams
-        is_valid = capture.stream in streams.tracked or capture.stream == key_of(PER_THREAD)
-        if key := capture.stream if is_valid else streams.current:
+        """Scan a capture that is open on this thread, through a handle that is surely valid."""
+        is_valid = _core.is_tracked(capture.stream) or capture.stream == key_of(PER_THREAD)
+        if key := capture.stream if is_valid else current_streams().get(self.index):
             capture.scan(key, thorough=thorough)
 
     def close_ended_captures(self) -> None:
         for capture in captures.open_now():
-            if capture.device == self.index and not capture.still_open(self.streams.tracked):
+            if capture.device == self.index and not capture.still_open():
                 capture.close()
 
     def capture_is_open(self) -> bool:
-        known, streams = self._known_capture_is_open(), self.streams
-        return known or _any_captures(streams.current, streams.lately_used())
+        return self._known_capture_is_open() or _core.any_stream_captures(self.index)
 
     def _known_capture_is_open(self) -> bool:
         if self.capture_probes and any(probe() for probe in self.capture_probes.copy()):
@@ -141,42 +117,21 @@ class Device:
         return any(capture.device == self.index for capture in captures.open_now())
 
     def process_events(self) -> None:
-        """Act on all that has ended since last time: captures, graphs, threads, streams, events."""
+        """Act on all that has ended since last time: captures, graphs and streams."""
         if self.reentered:
             return
-        streams = self.streams
-        if _core.open_captures():
-            self._abort_dropped_captures()
-            self.close_ended_captures()
+        for capture in captures.open_now() if self.dropped else []:
+            if not capture.external and capture.stream in dict(self.dropped.copy()):
+                abort_capture(capture.stream)  # Nobody else can end it now.
+        self.close_ended_captures()
         self.reap()
-        if streams.left or streams.ended:
-            streams.retire_dead_threads(self.timeline.take_in_left_streams)
         if self.discarded and not self.capture_is_open():
             while self.discarded:
                 self.discarded.clear()
                 self.reap()
-        if streams.dropped and not captures.open_now():
-            streams.destroy_dropped()
-        if self.timeline.worth_reading:
-            self.timeline.read()
-        self._poll_pending()
-
-    def _abort_dropped_captures(self) -> None:
-        """Nobody else can end a capture whose stream has been dropped."""
-        for capture in captures.open_now() if self.streams.dropped else []:
-            if not capture.external and capture.stream in dict(self.streams.dropped.copy()):
-                abort_capture(capture.stream)
-
-    def _poll_pending(self) -> None:
-        pending = self.pending
-        if pending.by_stream or pending.until_fence or pending.until_sync:
-            pending.poll(self.completed_epoch, self.synced_epoch)
-
-
-def _any_captures(current: int, keys: set[int]) -> bool:
-    capturing = set(filter(capture_on, {current, *keys}))
-    touched.update(capturing)  # so that they are asked again
-    return bool(capturing) or _core.blocking_stream_captures()
+        while self.dropped and not captures.open_now() and _core.end_stream(self.dropped[0][0]):
+            key, destroy = self.dropped.popleft()
+            destroy(key)
 
 
 devices: dict[int, Device] = {}
@@ -187,30 +142,10 @@ def get_device(index: int) -> Device:
     return devices.get(index) or devices.setdefault(index, Device(index))
 
 
-def discard(index: int, owner: object) -> None:
-    get_device(index).discarded.append(owner)
-
-
 def devices_in_use() -> list[Device]:
-    """Those with a context, since touching any other would create one."""
+    """Return the devices that have a context, since touching any other would create one."""
     count = 0 if _dormant else driver.device_count()
     return [get_device(index) for index in range(count) if driver.has_context(index)]
-
-
-@contextmanager
-def asking_at(place: Place) -> Iterator[None]:
-    """A capture on an untracked stream counts as open only while that stream is current."""
-    device, current = get_device(place.device), this_thread().current
-    if not place.capture or place.stream in device.streams.tracked:
-        yield
-        return
-    before = current.get(place.device, 0)
-    try:
-        current[place.device] = place.stream
-        yield
-    finally:
-        with device.lock:  # Another thread may be asking it.
-            current[place.device] = before
 
 
 def is_dormant() -> bool:

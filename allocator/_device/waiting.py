@@ -6,17 +6,15 @@ thread, or for another thread's miss.
 
 import os
 import time
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from .. import _core
 from .._cuda import driver
-from .._cuda.events import Event
+from .._cuda.streams import NO_STREAM, Place
 from . import captures
-from .device import Device
-from .streams import StreamState
+from .device import Backoff, Device, get_device
 
 # How long to wait for what usually takes no time, such as a peer or news that a graph is gone
 BRIEFLY = 0.25
@@ -41,41 +39,44 @@ def poll(condition: Callable[[], object], timeout: float | None) -> bool:
     return True
 
 
-class _Backoff:
-    """Makes waits rare while they keep timing out. It needs the device's lock."""
-
-    def __init__(self) -> None:
-        self._stalled: list[Event] = []
-        self._timeouts = self._to_skip = 0
-
-    def allows_one(self) -> bool:
-        if not all(event.done() for event in self._stalled):
-            return False
-        self._stalled = []
-        self._to_skip -= 1
-        return self._to_skip < 0
-
-    def note(self, events: list[Event], passed: bool) -> None:
-        self._stalled = [] if passed else events
-        self._to_skip = 0 if passed else 2 ** min(self._timeouts, 6) - 1
-        self._timeouts = 0 if passed else self._timeouts + 1
+class _Unfinished(NamedTuple):
+    device: int
+    key: int
+    marks: int
+    holds: int
 
 
-_backoffs: defaultdict[int, _Backoff] = defaultdict(_Backoff)
+def unfinished(device: int, epoch: int) -> list[_Unfinished]:
+    """The streams of any device that have yet to be seen past the epoch. It asks only events."""
+    with driver.relaxed(device):
+        _core.fence(_core.ASK_NONE, Place(device, NO_STREAM))
+    return list(map(_Unfinished._make, _core.unfinished_streams(epoch)))
 
 
-def own_work(device: Device, stream: StreamState) -> list[Event]:
-    """What to wait for, if the last fence found only this stream busy. Needs the lock."""
-    events = [] if device.reentered else device.timeline.sole_work(stream)
-    return events if events and _backoffs[device.index].allows_one() else []
+def is_busy(device: int, epoch: int, key: int | None = None) -> bool:
+    """Say whether work that a fence has marked is unfinished, on one stream or on any."""
+    marked = [
+        each.key for each in unfinished(device, epoch) if each.device == device and each.marks
+    ]
+    return bool(marked) if key is None else key in marked
 
 
-def wait_for(device: Device, events: list[Event], timeout: float) -> bool:
-    with driver.relaxed(device.index):
-        passed = poll(lambda: all(event.done() for event in events), timeout)
-    with device.lock:
-        _backoffs[device.index].note(events, passed)
-    return passed
+def may_wait_for_own(device: Device) -> bool:
+    """Whether the last fence found only the caller's stream busy. Needs the lock."""
+    backoff = device.backoff
+    if device.found != _core.FOUND_OWN_BUSY or (backoff.stalled and is_busy(*backoff.stalled)):
+        return False
+    backoff.stalled, backoff.to_skip = None, backoff.to_skip - 1
+    return backoff.to_skip < 0
+
+
+def wait_for_own(device: Device, key: int, timeout: float) -> None:
+    work, backoff = (device.index, device.fenced_at, key), device.backoff
+    if poll(lambda: not is_busy(*work), timeout):
+        device.backoff = Backoff()
+    else:
+        backoff.stalled, backoff.to_skip = work, 2 ** min(backoff.timeouts, 6) - 1
+        backoff.timeouts += 1
 
 
 def outlast_captures(device: Device, timeout: float) -> bool:
@@ -101,7 +102,7 @@ def ahead_of_captures(devices: Sequence[Device], recover: Callable[[], _Result])
 
 
 def give_way(device: Device) -> None:
-    """Before a capture begins."""
+    """Let requests that are out of memory finish before a capture begins."""
     if device.recovering and not _is_in_the_way(device):
         own = {_core.thread_serial()}
         poll(lambda: own.issuperset(device.recovering.copy().values()), DURING_CAPTURE)
@@ -112,36 +113,43 @@ def _is_in_the_way(device: Device) -> bool:
     return bool(device.lock.depth or captures.open_now(_core.thread_serial()))
 
 
-def finish_work(device: Device, synchronize: bool) -> None:
-    """Wait as CuPy's cudaFree would, and briefly for peers, unless a capture is open.
+def finish_work(
+    device: Device, cores: list[_core.PoolCore], is_blocked: Callable[[], bool], for_peers: float
+) -> None:
+    """Wait as CuPy's cudaFree would, unless a capture is open. Another device is waited for while
+    it holds a pending block, or for up to `for_peers` seconds while the cache `is_blocked`."""
 
-    Only `synchronize` covers other libraries' streams and other threads' default streams.
-    """
-    epoch = _core.tick()
+    def holding() -> list[_Unfinished]:
+        any_pending = any(core.pending for core in cores)
+        return [each for each in unfinished(index, epoch) if each.holds and any_pending]
 
-    def has_passed(peers_too: bool) -> bool:
-        with device.locked():
-            if not device.fence(urgent=True):
-                return True
-            return (device if peers_too else device.timeline).completed_epoch >= epoch
-
-    poll(lambda: has_passed(False), None)
-    if not poll(lambda: has_passed(True), BRIEFLY):
-        device.peers_epoch = max(device.peers_epoch, epoch)
-    if synchronize and device.lock.depth:  # A capture that is beginning may be waiting for it.
-        device.no_new_captures.run_if_free(partial(_synchronize, device), 0)
-    elif synchronize:
-        with device.no_new_captures:
-            _synchronize(device)
     with device.locked():
-        _backoffs[device.index].note([], True)
+        if not device.fence():
+            return
+        index, epoch = device.index, device.fenced_at
+    poll(lambda: not (is_busy(index, epoch) or any(each.marks for each in holding())), None)
+    poll(lambda: not (any(e.marks for e in unfinished(index, epoch)) and is_blocked()), for_peers)
+    # Only a synchronise covers other libraries' streams and other threads' default streams.
+    for each in {each.device for each in holding()} | ({index} if is_blocked() else set()):
+        synchronize(get_device(each))
+    device.backoff = Backoff()
+    with device.locked():
         device.process_events()
 
 
-def _synchronize(device: Device) -> None:
+def synchronize(device: Device) -> bool:
+    """Wait for the whole device. Return False if a capture forbade that."""
+    if device.lock.depth:  # A capture that is beginning may be waiting for it.
+        return bool(device.no_new_captures.run_if_free(partial(_synchronize, device), 0))
+    with device.no_new_captures:
+        return _synchronize(device)
+
+
+def _synchronize(device: Device) -> bool:
     with device.locked():
         epoch = 0 if device.capture_is_open() else _core.tick()
     if epoch:
         with driver.relaxed(device.index):
             driver.synchronize()
-        device.synced_epoch = epoch
+        _core.note_sync(device.index, epoch)
+    return bool(epoch)

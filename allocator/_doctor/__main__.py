@@ -4,10 +4,10 @@ import json
 import sys
 
 from .. import sim
-from .._backing.cupy import cupy
 from .._cli.devices import device_name
 from .._clients.cupy import binding
 from .._cuda import driver
+from .._cuda.cupy import cupy
 from .._cuda.libraries import bindings
 from . import allocator_checks, cuda_checks, memory_checks
 from .tools import Skipped

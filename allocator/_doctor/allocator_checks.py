@@ -8,11 +8,12 @@ from .._api.inspection import memory_stats
 from .._api.installation import install, uninstall
 from .._api.memory import empty_cache, on_oom, record_stream
 from .._api.named_pools import mempool
-from .._backing.cupy import cupy, runtime
+from .._cli.devices import stalled
 from .._cuda import driver, virtual
+from .._cuda.cupy import cupy, runtime
 from .._device.waiting import poll
 from .._sizes import MiB
-from .tools import Skipped, expect, expect_bytes, filled, load_kernel, stalled
+from .tools import Skipped, expect, expect_bytes, filled, load_kernel
 
 _SIZE = 16 * MiB
 

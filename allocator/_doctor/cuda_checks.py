@@ -4,13 +4,17 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from .. import _core
-from .._backing.cupy import cupy, runtime
+from .._cli.devices import stalled
 from .._cuda import driver, streams
+from .._cuda.cupy import cupy, runtime
 from .._cuda.events import Event
+from .._cuda.libraries import bindings
 from .._device.waiting import poll
-from .tools import Skipped, expect, stalled
+from .tools import Skipped, expect
 
 _WAIT = 5
+
+_CAPTURE_IMPLICIT = 906
 
 
 def _device() -> int:
@@ -55,6 +59,7 @@ def an_event_outlives_its_stream() -> None:
 
 def the_legacy_stream_waits_for_per_thread_streams() -> None:
     with stalled(streams.PER_THREAD):
+        expect(not cupy.cuda.Stream.null.done, "it was idle while a per-thread stream was not")
         event = Event(_device(), 0)
         expect(not poll(event.done, 0.05), "an event there passed a per-thread stream's work")
     expect(poll(event.done, _WAIT), "the event never completed")
@@ -99,7 +104,7 @@ def a_forked_stream_reports_its_capture() -> None:
 def asking_the_legacy_stream_spares_a_capture() -> None:
     stream = cupy.cuda.Stream()
     stream.begin_capture()
-    reported = _core.blocking_stream_captures()
+    reported = bindings.cuStreamIsCapturing(streams.LEGACY)[0] == _CAPTURE_IMPLICIT
     stream.end_capture()
     expect(reported, "it did not report a blocking stream's capture")
 

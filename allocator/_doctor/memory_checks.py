@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from .._backing.cupy import cupy, runtime
+from .._cli.devices import stalled
 from .._cuda import driver, virtual
+from .._cuda.cupy import cupy, runtime
 from .._cuda.events import Event
 from .._cuda.libraries import bindings
-from .tools import Skipped, expect, expect_bytes, stalled
+from .tools import Skipped, expect, expect_bytes
 
 _PAGE = 2 << 20
 

@@ -1,17 +1,14 @@
 """What the checks are made of. None needs a compiler or a kernel's result."""
 
 import ctypes
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from .. import sim
-from .._backing.cupy import cupy, runtime
 from .._cuda import driver
+from .._cuda.cupy import cupy
 from .._cuda.libraries import bindings
 
-_LONGEST_STALL = 10
 _EMPTY_KERNEL = b"""
 .version 6.0
 .target sm_50
@@ -55,14 +52,3 @@ def load_kernel() -> Callable[[int], None]:
         driver.call(bindings.cuLaunchKernel, kernel, *shape, stream, ctypes.addressof(table), 0)
 
     return launch
-
-
-@contextmanager
-def stalled(stream: int) -> Iterator[None]:
-    """Work queued on the stream inside the block does not start until the block ends."""
-    go_on = threading.Event()
-    runtime.launchHostFunc(stream, go_on.wait, _LONGEST_STALL)
-    try:
-        yield
-    finally:
-        go_on.set()

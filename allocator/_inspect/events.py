@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import _core
 from .._cuda.streams import NO_STREAM, PER_THREAD
-from .._holders.recording import Origin
+from .._history.recording import Origin
 
 # In the order of `Action` in csrc/runtime/history.h
 _ACTIONS = (

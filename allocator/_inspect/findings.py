@@ -3,8 +3,8 @@
 from itertools import zip_longest
 from typing import NamedTuple
 
-from .._holders.frames import Attribution, Ignore, short_names
-from .._holders.table import Holders
+from .._history.frames import Attribution, Ignore, short_names
+from .._history.holders import Holders
 from .._sizes import format_bytes
 from .._text import printable
 from . import idle

@@ -13,8 +13,8 @@ from itertools import accumulate
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from allocator._holders.frames import Frames
-from allocator._holders.table import Held
+from allocator._history.frames import Frames
+from allocator._history.holders import Held
 from allocator._inspect.series import Series
 
 Record = dict[str, Any]

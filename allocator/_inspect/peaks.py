@@ -9,11 +9,11 @@ import sys
 from types import TracebackType
 
 from .. import _core
-from .._holders import recording
-from .._holders.frames import Ignore
-from .._holders.table import Holders
+from .._history import recording
+from .._history.frames import Ignore
+from .._history.holders import Holders
 from .._pools import registry
-from .holding import Scope
+from .selection import Scope
 
 _open: list["_AllThreads"] = []
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from .. import _core
 from .._cuda import driver
 from .._device.device import devices
-from .._holders import recording
-from .._holders.frames import library_folders
-from .._holders.recording import Block, Origin, Selection
+from .._history import recording
+from .._history.frames import library_folders
+from .._history.recording import Block, Origin, Selection
 from .._options import show
 from .._pools.device_pool import DevicePool
 from .._pools.pool import Allocator

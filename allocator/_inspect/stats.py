@@ -4,9 +4,9 @@ import dataclasses
 from typing import Any
 
 from .. import _core
+from .._cuda.streams import HOST
 from .._device.device import devices
-from .._pools.device_pool import DevicePool
-from .._pools.host import HOST, HostPool
+from .._pools.device_pool import DevicePool, PinnedPool
 from .._pools.pool import Allocator, PoolState
 
 
@@ -60,14 +60,14 @@ def up_to_date_pools(allocator: Allocator, device: int) -> list[DevicePool]:
     return allocator.pools_on(device)
 
 
-def up_to_date_host(allocator: Allocator, pool: PoolState | None) -> HostPool:
+def up_to_date_host(allocator: Allocator, pool: PoolState | None) -> PinnedPool:
     if pool:
         raise ValueError("named pools hold no host memory: with device='host', leave out the pool")
-    if not allocator.host:
+    if not allocator.pinned:
         raise RuntimeError("device='host' is the pinned pool, which needs install(pinned=True)")
     for device in list(devices):
         bring_up_to_date(device)
-    return allocator.host
+    return allocator.pinned
 
 
 def stats_of(allocator: Allocator, device: int, pool: PoolState | None = None) -> MemoryStats:

@@ -2,8 +2,8 @@
 
 import html
 
+from .._cuda.streams import HOST
 from .._device.device import devices
-from .._pools.host import HOST
 from .._pools.pool import Allocator, PoolState
 from .._sizes import format_bytes
 from .._text import printable

@@ -5,7 +5,7 @@ import dataclasses
 from typing import Any
 
 from .._api.installation import install, installed_or_none, warn_if_displaced
-from .._holders.table import Holders
+from .._history.holders import Holders
 from .._inspect.peaks import Usage
 from .._sizes import format_bytes
 from . import measuring

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from .._api.installation import install, installed_or_none, is_installed, uninstall
-from .._backing.cupy import cupy
+from .._cuda.cupy import cupy
 from .._cuda.libraries import NoDeviceError
 from .._inspect.peaks import Usage
 from .._sizes import format_bytes, parse_bytes

@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager
 
 from .. import sim
 from .._api.inspection import record_history, track
-from .._backing.cupy import runtime
-from .._holders import recording
-from .._holders.table import Holders
+from .._cuda.cupy import runtime
+from .._history import recording
+from .._history.holders import Holders
 from .._inspect.peaks import Usage
 
 

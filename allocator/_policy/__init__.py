@@ -1,1 +1,1 @@
-"""How much to take and what to give back. Numbers go in and decisions come out."""
+"""What to give back, and when. Numbers go in and decisions come out."""

@@ -1,18 +1,48 @@
 """How much idle memory a pool should give back or move before it grows, and which."""
 
-from .._sizes import MiB
+from .._sizes import GiB, MiB
 
-# Idle pages up to this share of the peak are not worth moving.
+# Idle memory up to this share of the peak is not worth moving or giving back.
 _TOLERATED_IDLE = 0.01
+_TOLERATED_IN_REPEATS, _LEAST_TOLERATED_IN_REPEATS = 0.2, 160 * MiB
+_RARE = 0.1
 # Less than this is not worth a wait, or a second look.
 _NEGLIGIBLE_SHARE = 1 / 32
 _NEGLIGIBLE_BYTES = 16 * MiB
 _CAPTURE_GROWTH = 4
 _MOST_FREES_SKIPPED = 256
+_TOLERATED_WASTE = 8 * MiB
+# A lower ratio holds less memory for more driver time; see docs/benchmarks.md.
+_WASTE_RATIO = 32
+_WASTE_SHARE = 0.1
+# These times are in seconds. An idle H200 frees a GiB in a millisecond, and unpins one in 0.15 s.
+_STALL, _FREEING, _UNPINNING = 0.03, 0.003, 0.45
+_PAUSE_PER_STALL, _LONGEST_PAUSE = 1000, 3600
+PAUSE_AFTER_EXPORT = 10
 
 
-def excess_pages(size: int, reserved: int, watermark: int, peak: int) -> int:
-    return reserved + size - max(watermark, int(peak * (1 + _TOLERATED_IDLE)))
+def allowance(reserved: int, watermark: int, peak: int) -> int:
+    """How far a pool may grow before it gives back idle memory."""
+    return max(watermark, int(peak * (1 + _TOLERATED_IDLE))) - reserved
+
+
+def moves_pages_in_a_repeat(reserved: int, peak: int, misses: int, served: int) -> bool:
+    """A program that repeats itself should stop calling the driver, unless that costs much memory
+    and its misses are rare."""
+    tolerated = max(peak * _TOLERATED_IN_REPEATS, _LEAST_TOLERATED_IN_REPEATS)
+    return reserved > peak + tolerated and misses <= served * _RARE
+
+
+def waste_limits(headroom: int) -> tuple[int, int, int, int]:
+    """Return the fields of `Waste` in csrc/heap/heap.h."""
+    room = max(0, headroom)
+    return _TOLERATED_WASTE, _WASTE_RATIO, int(room * _WASTE_SHARE), room
+
+
+def pause_after(seconds: float, size: int, is_pinned: bool) -> float:
+    """How long to release nothing unasked, after a release of that size has taken so long."""
+    stalled = seconds > _STALL + size / GiB * (_UNPINNING if is_pinned else _FREEING)
+    return min(seconds * _PAUSE_PER_STALL, _LONGEST_PAUSE) if stalled else 0
 
 
 def is_negligible(size: int, reserved: int) -> bool:

@@ -1,1 +1,1 @@
-"""Pools, and all that happens on a miss."""
+"""The state of allocators, pools, budgets and contexts."""

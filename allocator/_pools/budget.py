@@ -29,7 +29,7 @@ class Budget:
 
     @property
     def limit(self) -> int:
-        """In bytes; 0 is no limit."""
+        """The limit is in bytes, and 0 means that there is none."""
         limit = self.given_limit
         return max(1, self.in_bytes(limit)) if limit else 0
 
@@ -47,8 +47,8 @@ class Budget:
     def set_closed(self, closed: bool) -> None:
         """A closed pool keeps no cache."""
         self.closed = closed
-        ceiling = 0 if closed else self._given_max_cache
-        self.max_cache = UNLIMITED if ceiling is None else self.in_bytes(ceiling)
+        most = 0 if closed else self._given_max_cache
+        self.max_cache = UNLIMITED if most is None else self.in_bytes(most)
         self.core.max_idle = self.max_cache
 
     def in_bytes(self, size: Size) -> int:

@@ -8,10 +8,10 @@ from . import registry
 _ANY_THREAD = None
 
 # The entries that are still open, oldest first, by pool and thread
-_open: dict[tuple[_core.Pool, int | None], dict[_core.Scope, None]] = {}
+_open: dict[tuple[_core.Routes, int | None], dict[_core.Scope, None]] = {}
 
 
-def enter(pool: _core.Pool, instead_of: _core.Pool) -> None:
+def enter(pool: _core.Routes, instead_of: _core.Routes) -> None:
     scope = _core.Scope(pool, instead_of, next(_inherited(), None))
     with registry.lock:
         for thread in _ANY_THREAD, scope.thread:
@@ -19,7 +19,7 @@ def enter(pool: _core.Pool, instead_of: _core.Pool) -> None:
     _core.set_scope(scope)
 
 
-def leave(pool: _core.Pool) -> bool:
+def leave(pool: _core.Routes) -> bool:
     """Generators can leave contexts out of order, and even from another task or thread."""
     scope = next((scope for scope in _own() if scope.pool is pool), None)
     with registry.lock:
@@ -37,12 +37,12 @@ def leave(pool: _core.Pool) -> bool:
     return True
 
 
-def is_open(pool: _core.Pool) -> bool:
-    """In any thread."""
+def is_open(pool: _core.Routes) -> bool:
+    """Say whether any thread has a context of that pool open."""
     return (pool, _ANY_THREAD) in _open
 
 
-def of_caller() -> list[_core.Pool]:
+def of_caller() -> list[_core.Routes]:
     """The pools whose contexts apply to the caller, innermost first."""
     return [scope.pool for scope in _own()]
 

@@ -7,9 +7,8 @@ from functools import partial
 from .. import _core
 from .._cuda import driver
 from .._cuda.events import Event
-from .._cuda.streams import NO_STREAM, Place
+from .._cuda.streams import Place
 from .._device.captures import Capture
-from .._device.streams import StreamState
 from .device_pool import DevicePool
 
 
@@ -25,8 +24,10 @@ class GraphMemory:
         self._members: set[Capture] = set()
         self._open: dict[tuple[DevicePool, Place], _core.Arena] = {}
         self._spare: dict[DevicePool, _core.Arena] = {}
-        self._streams: set[StreamState] = set()  # all that matters is whether there are several
-        self._any_untracked = self._any_external = False
+        # Where the spare memory goes in the end, if not to the pool's unowned cache
+        self._heirs: dict[DevicePool, _core.Arena] = {}
+        self._streams: set[int] = set()
+        self._any_untracked = False
         self._launching = threading.RLock()
         self._last_launch: Event | None = None
 
@@ -37,29 +38,35 @@ class GraphMemory:
 
     def spare(self, pool: DevicePool) -> _core.Arena:
         if pool not in self._spare:
-            self._spare[pool] = _core.Arena(pool.core, _core.ARENA_GRAPH, NO_STREAM)
+            self._spare[pool] = _core.Arena(pool.core, _core.ARENA_GRAPH)
         return self._spare[pool]
 
-    def arena(self, pool: DevicePool, stream: StreamState, capture: Capture) -> _core.Arena:
-        place = Place(pool.device.index, stream.key, capture.key)
+    def arena(self, pool: DevicePool, place: Place, capture: Capture) -> _core.Arena:
         if (pool, place) not in self._open:
-            arena = _core.Arena(pool.core, _core.ARENA_GRAPH, stream.key, capture.key)
-            spare = self.spare(pool)
+            arena, spare = _core.Arena(pool.core, _core.ARENA_GRAPH, place), self.spare(pool)
 
             def close() -> None:
                 arena.retire_into(spare)
-                pool.routes.route(place)
+                pool.routes.route_capture(arena, False)
                 self._open.pop((pool, place), None)
 
-            if len(self._streams) < 2:
-                self._streams.add(stream)
-            self._any_untracked |= stream.untracked
-            self._any_external |= capture.external
+            self._choose_heir(pool, place, capture)
             capture.allocated_in.add(pool.core.pool_id)
             capture.on_close.append(close)
             self._open.setdefault((pool, place), arena)
-        pool.routes.route(place, self._open[pool, place])
+        pool.routes.route_capture(self._open[pool, place], True)
         return self._open[pool, place]
+
+    def _choose_heir(self, pool: DevicePool, place: Place, capture: Capture) -> None:
+        """Eager work on an untracked stream may still be reading an output, so the memory must go
+        on waiting for that stream. No fence comes before an external capture, so the stream's next
+        one could use no other cache."""
+        self._streams.add(place.stream)
+        self._any_untracked |= not _core.is_tracked(place.stream)
+        if len(self._streams) > 1:
+            self._heirs.clear()
+        elif self._any_untracked or capture.external:
+            self._heirs[pool] = pool.routes.arena(pool.core, place, True)
 
     def launch_in_turn(self, launch: Callable[[], object], place: Place) -> None:
         """Graphs that share temporaries must not run at the same time."""
@@ -75,14 +82,11 @@ class GraphMemory:
         if self._members:
             return
         for pool, spare in self._spare.items():
-            # Eager work may still be reading an output, so what covered its streams must go on.
-            if len(self._streams) == 1 and (self._any_untracked or self._any_external):
-                spare.retire_into(pool.arenas.for_graphs_of(*self._streams))
-            else:
-                spare.retire_into(pool.arenas.unowned(self._any_untracked))
+            spare.retire_into(self._heirs.get(pool) or pool.core.unowned(self._any_untracked))
         self._spare.clear()
+        self._heirs.clear()
         self._streams.clear()
-        self._any_untracked = self._any_external = False
+        self._any_untracked = False
 
 
 _memories: dict[Capture, GraphMemory] = {}

@@ -5,13 +5,12 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from .. import _core
-from .._backing.protocol import Backing
 from .._device.device import Device
 from .._options import Options
+from .._stores.backings import RawAllocator
 from .budget import Budget
-from .device_pool import DevicePool
+from .device_pool import DevicePool, PinnedPool
 from .graph_memory import GraphMemory
-from .host import HostPool
 
 DEFAULT_POOL = "default"
 
@@ -28,7 +27,8 @@ class PoolState:
         self.is_paused = self.is_resuming = False
         self.is_halted = False  # paused, or on its way there or back
         self.public: object = None  # the Pool that users hold
-        self.routes = _core.Pool()
+        self.routes = _core.Routes()
+        self.routes.share_streams = options.share_streams
         self.budgets: dict[int, Budget] = {}
         self.shared_graphs: dict[int, GraphMemory] = {}
 
@@ -51,7 +51,7 @@ class OldPools(Protocol):
     """Caches that an allocator replaced, into which older arrays are still freed."""
 
     def limit(self) -> int:
-        """On the current device; 0 for none."""
+        """Return the limit on the current device, or 0 if there is none."""
 
     def cached_bytes(self, device: int) -> int:
         """What they could give back. The device must be current."""
@@ -59,12 +59,12 @@ class OldPools(Protocol):
     def may_empty_unasked(self) -> bool: ...
 
     def empty(self, device: int) -> None:
-        """Needs the lock, no open capture, and an idle device."""
+        """Release their cache. It needs the lock, no open capture, and an idle device."""
 
 
 class Allocator:
-    def __init__(self, backing: Backing, options: Options) -> None:
-        self.backing = backing
+    def __init__(self, raw: RawAllocator | None, options: Options) -> None:
+        self.raw = raw  # where its segments come from, unless from the driver
         self.options = options
         self.closed = False
         self.default = PoolState(DEFAULT_POOL, options.for_named_pool({"reserve": options.reserve}))
@@ -72,11 +72,11 @@ class Allocator:
         self.pool_names = {self.default.id: DEFAULT_POOL}  # closed ones too, for history
         self.oom_callbacks: dict[object, OomCallback] = {}
         self.old_pools: OldPools | None = None
-        self.host: HostPool | None = None
+        self.pinned: PinnedPool | None = None
         self.budgets: dict[int, Budget] = {}
         # By device, under its lock. A closed pool stays for as long as it has memory.
         self.device_pools: dict[int, dict[PoolState, DevicePool]] = {}
-        # Those that may have memory to give back even while the overall cache is under its ceiling
+        # Those that may have memory to give back even while the overall cache is under `max_cache`
         self._watched: dict[int, dict[DevicePool, None]] = {}
 
     def budget(self, device: int, pool: PoolState | None = None) -> Budget:
@@ -107,13 +107,13 @@ class Allocator:
         return [part for pools in list(self.device_pools.values()) if (part := pools.get(pool))]
 
     def device_pool(self, pool: PoolState, device: Device) -> DevicePool:
-        """Needs `device.locked()`."""
+        """Return the pool's part on the device, made if need be. It needs `device.locked()`."""
         pools = self.device_pools.setdefault(device.index, {})
         if pool not in pools:
             budgets = self.budget(device.index, pool), self.settle_limit(device.index)
             budgets[0].set_closed(pool.closed)
             budgets[1].set_closed(self.closed)
-            made = DevicePool(pool.name, pool.options, pool.routes, device, budgets, self.backing)
+            made = DevicePool(pool.name, pool.options, pool.routes, device, budgets, self.raw)
             pools.setdefault(pool, made)
             if pool.closed or pool.options.max_cache is not None:
                 self.watched(device.index)[pools[pool]] = None

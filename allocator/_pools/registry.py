@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from .. import _core
 from .budget import Budget
-from .device_pool import DevicePool
+from .device_pool import DevicePool, PinnedPool
 from .pool import Allocator
 
 # Guards names, contexts and installation. It is never held while waiting for anything.
@@ -13,6 +13,7 @@ lock = _core.Lock()
 # Told when the first allocator appears and when the last is gone
 listeners: list[Callable[[bool], None]] = []
 
+pinned_pools: list[PinnedPool] = []  # those that are open, or still have memory
 _allocators: dict[Allocator, None] = {}
 
 
@@ -25,7 +26,7 @@ def pools_on(device: int) -> list[DevicePool]:
 
 
 def overall_budgets(device: int) -> list[Budget]:
-    """Of the allocators that have pools there."""
+    """Return the overall budget of each allocator that has pools on the device."""
     return [each.budget(device) for each in allocators() if each.device_pools.get(device)]
 
 

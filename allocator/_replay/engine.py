@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .. import sim
-from .._backing.cupy import cupy
+from .._cuda.cupy import cupy
 from .._sizes import GiB
 from .pools import give_back, is_ours, pools_of
 from .smallest import bytes_with_graphs, device_sizes

@@ -10,7 +10,7 @@ from functools import partial
 
 from .. import _core
 from .._api.installation import last_installed
-from .._backing.cupy import cupy
+from .._cuda.cupy import cupy
 from .._cuda.streams import Place
 from .._device import captures
 from .._options import Options, show

@@ -7,8 +7,9 @@ from .._api.named_pools import Pool
 from .._clients.cupy.memory import cupys_errors
 from .._device import captures
 from .._device.device import get_device
-from .._pools import contexts, lifetime
+from .._pools import contexts
 from .._pools.graph_memory import GraphMemory
+from .._slow_path import lifetime
 from .trace import Step, Trace
 
 

@@ -19,7 +19,7 @@ from .._device import captures
 from .._files import atomic_write
 from .._pools.pool import PoolState
 from .._text import printable
-from .held import HeldBlocks, graph_bytes
+from .graph_inputs import HeldBlocks, graph_bytes
 from .observer import Observer, serving_pool
 from .trace import DEFAULT_POOL
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from allocator._backing.cupy import cupy
+from allocator._cuda.cupy import cupy
 from allocator._replay import engine
 from allocator._replay.trace import FREE, Trace, TraceBuilder
 

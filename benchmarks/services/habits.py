@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from allocator._sizes import MiB
 
-SEEDS = {"tuning": 0, "checking": 100_000}
+SEEDS = {"tuning": 0, "checking": 300_000}
 _SMALLEST = MiB // 16
 
 

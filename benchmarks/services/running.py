@@ -13,7 +13,7 @@ from typing import Any
 
 import allocator
 import allocator.sim
-from allocator._backing.cupy import cupy, runtime
+from allocator._cuda.cupy import cupy, runtime
 from allocator._sizes import MiB
 
 from .. import harness
@@ -156,7 +156,7 @@ class _Run:
         was_idle = own_work.done
         made = make()
         if waited := self.sim.clock - began:  # Only its own stream may be waited for.
-            self.outcome.stalls += was_idle or not own_work.done or waited > _JOB / 2
+            self.outcome.stalls += was_idle or waited > _JOB / 2
         return made
 
     def compute(self, size: int, stream: int) -> tuple[Any, int]:
@@ -189,6 +189,8 @@ class _Run:
             with self.lasting(_SLOW_READ):
                 self.stamps.check(address, array.nbytes, value, handle)
             request.events.append(read := _event_on(handle))
+        if service.dropped in ("when done", "much later"):
+            return  # It outlives the read anyway.
         if service.guard == "event":
             runtime.streamWaitEvent(own, read.ptr)
         elif service.guard == "record_stream" and allocator.is_installed():

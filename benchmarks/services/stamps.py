@@ -4,7 +4,7 @@ import itertools
 
 import numpy
 
-from allocator._backing.cupy import cupy, runtime
+from allocator._cuda.cupy import cupy, runtime
 from allocator._sizes import MiB
 
 _STRIDE = 2 * MiB

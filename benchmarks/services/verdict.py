@@ -7,16 +7,22 @@ from .running import Outcome
 MOST_RATIO, MOST_EXTRA = 1.1, 64 * MiB
 
 
+def is_too_much(held: int, standard: int) -> bool:
+    return held > MOST_RATIO * standard + MOST_EXTRA
+
+
 def complaints(ours: Outcome, cupys: Outcome) -> list[str]:
     """A service that reads wrong bytes on CuPy's pool sets no standard for bytes or for memory."""
     found = [f"{ours.stalls} stalls"] * (ours.stalls > cupys.stalls)
     if cupys.wrong_bytes:
         return found
-    found += [f"{ours.wrong_bytes} wrong bytes"] * bool(ours.wrong_bytes)
-    for name, held, standard in (
-        ("device", ours.peak_bytes, cupys.peak_bytes),
-        ("pinned", ours.pinned_bytes, cupys.pinned_bytes),
-    ):
-        if held > MOST_RATIO * standard + MOST_EXTRA:
-            found.append(f"{held // MiB} MiB of {name} memory against {standard // MiB}")
+    if ours.wrong_bytes:
+        found.append(f"{ours.wrong_bytes} wrong bytes")
+    if is_too_much(ours.peak_bytes, cupys.peak_bytes):
+        found.append(f"{ours.peak_bytes // MiB} MiB against {cupys.peak_bytes // MiB}")
     return found
+
+
+def pins_more(ours: Outcome, cupys: Outcome) -> bool:
+    """It is counted apart, since only our pool keeps a dropped buffer for copies still queued."""
+    return is_too_much(ours.pinned_bytes, cupys.pinned_bytes)

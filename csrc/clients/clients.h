@@ -4,19 +4,20 @@
 
 #include "../python/python.h"
 
-/* cupy_insides.c: all that is known of CuPy's insides. */
+/* cupy_insides.c: the layout of CuPy's objects, and its current device and stream. */
 
 extern PyTypeObject *cupy_memory_type;
 /* Makes that type, with these slots. Returns whether the insides are as expected. */
 PyObject *cupy_bind(PyObject *description, PyType_Slot *);
 /* False with an error set. */
 bool cupy_current_place(Place *);
-/* The same, after checking the shortcut to the current stream. It keeps `reported`, unless NULL. */
-bool cupy_checked_place(Place *, PyObject *reported);
-/* Borrows CuPy's list of this thread's current streams, and our record of them by device. False if
- * either is not known. */
-bool cupy_thread_streams(PyObject **streams, PyObject **reported);
-intptr_t cupy_stream_in(PyObject *streams, int device);
+/* The same, after checking the shortcut to the current stream. */
+bool cupy_checked_place(Place *);
+/* The same, for any device. */
+bool cupy_place_on(Place *, int device);
+/* The key of the stream that CuPy means by a handle, which for 0 is its default one. */
+int64_t cupy_key(intptr_t handle);
+int cupy_device(void);
 /* Sets no error, and asks the driver nothing where that could be forbidden. */
 void cupy_place_in_destructor(Place *, int device);
 /* A MemoryPointer that owns `block`, which is NULL for zero bytes. On failure it is freed. */
@@ -37,9 +38,11 @@ bool torch_errors_bind(PyObject *symbols);
 void *torch_error_new(const char *message);
 _Noreturn void torch_throw(void *error, bool out_of_memory);
 
-/* cupy.c, stream_methods.c, watcher.c, torch.c, plain.c */
+/* cupy_streams.c, cupy.c, cupy_pinned.c, torch.c, plain.c */
 
-extern PyType_Spec malloc_spec, stream_method_spec, watcher_spec;
-extern PyMethodDef cupy_functions[], torch_functions[], plain_functions[];
+extern PyType_Spec malloc_spec, stream_method_spec, watcher_spec, pinned_spec;
+/* Tells the runtime the thread's current streams, and gives the current device's. */
+bool cupy_report_streams(Place *);
+extern PyMethodDef cupy_functions[], pinned_functions[], torch_functions[], plain_functions[];
 
 #endif

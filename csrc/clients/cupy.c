@@ -22,20 +22,18 @@ static bool hooks_active(void)
 
 /* Allocating */
 
-static PyObject *call_with_pool(PyObject *callback, PoolObject *pool, PyObject *size)
+static PyObject *call_with_pool(PyObject *callback, RoutesObject *pool, PyObject *size)
 {
     return PyObject_CallFunction(callback, "OO", pool, size); /* which keeps the pool alive */
 }
 
-static bool serves(PoolObject *pool, const Place *place)
+static bool serves(RoutesObject *pool, const Place *place)
 {
-    runtime_lock();
-    bool found = pool_serves(&pool->pool, place);
-    runtime_unlock();
-    return found;
+    return place->device < MAX_DEVICES && LOAD(*routes_account(&pool->routes, place->device)) &&
+           !place->capture;
 }
 
-static inline PyObject *allocate(PoolObject *pool, PyObject *request)
+static inline PyObject *allocate(RoutesObject *pool, PyObject *request)
 {
     Py_ssize_t size = PyLong_CheckExact(request) ? PyLong_AsSsize_t(request) : -1;
     Place place;
@@ -46,7 +44,7 @@ static inline PyObject *allocate(PoolObject *pool, PyObject *request)
         if (UNLIKELY(!cupy_current_place(&place)))
             return NULL;
         Stack *stack = UNLIKELY(LOAD(stack_frames)) && size ? stack_of_caller() : NULL;
-        Block *block = LIKELY(size) ? pool_alloc(&pool->pool, size, &place, stack) : NULL;
+        Block *block = LIKELY(size) ? pool_alloc(&pool->routes, size, &place, true, stack) : NULL;
         if (LIKELY(block) || (!size && serves(pool, &place)))
             return cupy_wrap(block, &place);
     }
@@ -57,7 +55,7 @@ typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
     PyObject *owner;
-    PoolObject *pool;
+    RoutesObject *pool;
 } MallocObject;
 
 static bool is_one_size(size_t positional, PyObject *keywords)
@@ -74,7 +72,7 @@ static PyObject *malloc_call(PyObject *callable, PyObject *const *arguments, siz
     if (UNLIKELY(!is_one_size(PyVectorcall_NARGS(count), keywords)))
         return PyErr_Format(PyExc_TypeError, "malloc() takes one argument, the size in bytes");
 
-    PoolObject *pool = pool_in_context(((MallocObject *)callable)->pool);
+    RoutesObject *pool = pool_in_context(((MallocObject *)callable)->pool);
     if (UNLIKELY(LOAD(client.hooked)) && hooks_active())
         return call_with_pool(client.on_hooked_malloc, pool, arguments[0]);
     return allocate(pool, arguments[0]);
@@ -89,13 +87,13 @@ static PyObject *malloc_new(PyTypeObject *type, PyObject *arguments, PyObject *U
 {
     PyObject *owner, *pool;
 
-    if (!PyArg_ParseTuple(arguments, "OO!", &owner, types.pool, &pool) || !require_cupy())
+    if (!PyArg_ParseTuple(arguments, "OO!", &owner, types.routes, &pool) || !require_cupy())
         return NULL;
     MallocObject *self = (MallocObject *)type->tp_alloc(type, 0);
     if (self) {
         self->vectorcall = malloc_call;
         self->owner = Py_NewRef(owner);
-        self->pool = (PoolObject *)Py_NewRef(pool);
+        self->pool = (RoutesObject *)Py_NewRef(pool);
     }
     return (PyObject *)self;
 }
@@ -145,11 +143,6 @@ PyType_Spec malloc_spec = {"allocator._core.Malloc", sizeof(MallocObject), 0,
                            malloc_slots};
 
 /* Freeing */
-
-static inline int device_of(const Block *block)
-{
-    return core_of(block->segment->account)->device;
-}
 
 static inline void free_here(Block *block)
 {
@@ -237,16 +230,21 @@ static PyObject *memory_record_use(PyObject *self, PyObject *arguments)
     if (!PyArg_ParseTuple(arguments, "O&O", convert_place, &place, &keeper))
         return NULL;
     runtime_lock();
-    Block *block = cupy_fields(self)->block;
-    int added = block ? block_record_use(block, place, keeper) : 0;
-    if (added > 0)
-        Py_INCREF(keeper);
+    return record_use_and_unlock(cupy_fields(self)->block, place, keeper);
+}
+
+static PyObject *memory_export(PyObject *self, PyObject *UNUSED(nothing))
+{
+    runtime_lock();
+    if (cupy_fields(self)->block)
+        cupy_fields(self)->block->exported = true;
     runtime_unlock();
-    return added < 0 ? PyErr_NoMemory() : Py_NewRef(Py_None);
+    Py_RETURN_NONE;
 }
 
 static PyMethodDef memory_methods[] = {
     {"free", memory_free, METH_NOARGS, "Return the memory to its pool. Later calls do nothing."},
+    {"_export", memory_export, METH_NOARGS, NULL},
     {"_record_use", memory_record_use, METH_VARARGS, NULL},
     {NULL},
 };
@@ -281,10 +279,10 @@ static PyObject *bind_cupy(PyObject *UNUSED(module), PyObject *arguments)
 
 static PyObject *allocate_unhooked(PyObject *UNUSED(module), PyObject *arguments)
 {
-    PoolObject *pool;
+    RoutesObject *pool;
     PyObject *size;
 
-    if (!PyArg_ParseTuple(arguments, "O!O", types.pool, &pool, &size) || !require_cupy())
+    if (!PyArg_ParseTuple(arguments, "O!O", types.routes, &pool, &size) || !require_cupy())
         return NULL;
     return allocate(pool, size);
 }
@@ -300,16 +298,14 @@ static PyObject *wrap(PyObject *UNUSED(module), PyObject *arguments)
     return PyErr_Occurred() ? NULL : cupy_wrap(block, &place);
 }
 
-static PyObject *current_place(PyObject *UNUSED(module), PyObject *arguments)
+static PyObject *current_place(PyObject *UNUSED(module), PyObject *UNUSED(nothing))
 {
-    PyObject *reported = NULL;
     Place place;
 
-    if (!PyArg_ParseTuple(arguments, "|O!", &PyDict_Type, &reported))
-        return NULL;
-    if (!driver.capture_info)
-        return PyErr_Format(PyExc_RuntimeError, "CUDA has not been started");
-    return require_cupy() && cupy_checked_place(&place, reported) ? place_to_tuple(place) : NULL;
+    return require_driver() && require_cupy() && cupy_checked_place(&place) &&
+                   cupy_report_streams(&place)
+               ? place_to_tuple(place)
+               : NULL;
 }
 
 static PyObject *expect_hooks(PyObject *UNUSED(module), PyObject *arguments)
@@ -327,7 +323,7 @@ PyMethodDef cupy_functions[] = {
     {"bind_cupy", bind_cupy, METH_VARARGS, NULL},
     {"cupy_allocate", allocate_unhooked, METH_VARARGS, NULL},
     {"cupy_wrap", wrap, METH_VARARGS, NULL},
-    {"cupy_place", current_place, METH_VARARGS, NULL},
+    {"cupy_place", current_place, METH_NOARGS, NULL},
     {"expect_hooks", expect_hooks, METH_VARARGS, NULL},
     {NULL},
 };

@@ -1,8 +1,9 @@
-/* All that is known of CuPy's insides.
+/* The layout of CuPy's objects, and the shortcuts to its current device and stream.
  *
- * Filling CuPy's objects directly and calling its C functions is what makes a hit fast. Neither is
- * promised to last, so `cupy_bind` checks both; if either differs, everything here goes through
- * CuPy's public Python interface instead.
+ * Filling CuPy's objects directly and calling its C functions is what makes a hit fast. None of
+ * that is promised to last. `cupy_bind` checks the layout and the functions, and if either differs
+ * all here goes through CuPy's public interface. Its list of current streams is checked at each
+ * miss, and has a fallback of its own.
  */
 #include "clients.h"
 
@@ -22,13 +23,12 @@ typedef struct {
 } MemoryPointer;
 
 typedef struct {
-    bool active;        /* it has allocated or switched streams, so CuPy has state for it */
-    PyObject *streams;  /* CuPy's list of this thread's current streams, if that could be found */
-    PyObject *reported; /* owned, and only while there is such a list */
+    bool active;       /* it has allocated or switched streams, so CuPy has state for it */
+    PyObject *streams; /* CuPy's list of this thread's current streams, if that could be found */
 } ThreadState;
 
 PyTypeObject *cupy_memory_type;
-static _Thread_local ThreadState this_thread;
+static _Thread_local ThreadState cupy_thread;
 
 static struct {
     bool direct;
@@ -50,7 +50,7 @@ static intptr_t take_integer(PyObject *number)
     return value;
 }
 
-static inline int current_device(void)
+inline __attribute__((always_inline)) int cupy_device(void)
 {
     if (LIKELY(cupy.direct))
         return cupy.device(0);
@@ -74,25 +74,17 @@ static inline intptr_t read_stream(PyObject *streams, int device)
     return stream ? stream : cupy.default_stream;
 }
 
-bool cupy_thread_streams(PyObject **streams, PyObject **reported)
+int64_t cupy_key(intptr_t handle)
 {
-    const ThreadState *thread = &this_thread;
-    return (*streams = thread->streams) && (*reported = thread->reported);
-}
-
-intptr_t cupy_stream_in(PyObject *streams, int device)
-{
-    return read_stream(streams, device);
+    return key_of(handle ? handle : cupy.default_stream);
 }
 
 static void forget_stream_list(PyObject *capsule)
 {
     PyObject *streams = PyCapsule_GetPointer(capsule, NULL);
 
-    if (this_thread.streams == streams) {
-        Py_CLEAR(this_thread.reported);
-        this_thread = (ThreadState){0};
-    }
+    if (cupy_thread.streams == streams)
+        cupy_thread = (ThreadState){0};
     Py_DECREF(streams);
 }
 
@@ -101,7 +93,7 @@ static void activate_thread(void)
 {
     PyObject *streams = NULL, *capsule = NULL, *state = PyThreadState_GetDict();
 
-    this_thread.active = thread_calls_cuda = true;
+    cupy_thread.active = thread_calls_cuda = true;
     if (cupy.direct && !cupy.lists_are_wrong && state)
         streams = PyObject_CallNoArgs(cupy.find_stream_list);
     if (streams && PyList_CheckExact(streams))
@@ -109,7 +101,7 @@ static void activate_thread(void)
     if (!capsule)
         Py_XDECREF(streams);
     else if (PyDict_SetItemString(state, "allocator.streams", capsule) == 0)
-        this_thread.streams = streams;
+        cupy_thread.streams = streams;
     Py_XDECREF(capsule);
 }
 
@@ -117,18 +109,18 @@ static __attribute__((noinline)) intptr_t stream_without_list(int device)
 {
     intptr_t stream = ask_for_stream(device);
 
-    if (stream != -1 && !this_thread.active)
+    if (stream != -1 && !cupy_thread.active)
         activate_thread();
     return PyErr_Occurred() ? -1 : stream;
 }
 
 bool cupy_current_place(Place *place)
 {
-    int device = current_device();
+    int device = cupy_device();
 
     if (UNLIKELY(device < 0))
         return false;
-    PyObject *streams = this_thread.streams;
+    PyObject *streams = cupy_thread.streams;
     intptr_t stream = LIKELY(streams) ? read_stream(streams, device) : stream_without_list(device);
     if (UNLIKELY(stream == -1))
         return false;
@@ -136,19 +128,29 @@ bool cupy_current_place(Place *place)
     return true;
 }
 
-bool cupy_checked_place(Place *place, PyObject *reported)
+bool cupy_place_on(Place *place, int device)
 {
-    int device = current_device();
+    PyObject *streams = cupy_thread.streams;
+    intptr_t stream = streams
+                          ? read_stream(streams, device)
+                          : take_integer(PyObject_CallFunction(cupy.public_stream, "i", device));
+
+    if (stream != -1)
+        place_find(place, device, stream);
+    return stream != -1;
+}
+
+bool cupy_checked_place(Place *place)
+{
+    int device = cupy_device();
     intptr_t stream = device < 0 ? -1 : stream_without_list(device);
 
     if (stream == -1)
         return false;
-    if (this_thread.streams && read_stream(this_thread.streams, device) != stream) {
+    if (cupy_thread.streams && read_stream(cupy_thread.streams, device) != stream) {
         cupy.lists_are_wrong = true;
-        this_thread.streams = NULL;
+        cupy_thread.streams = NULL;
     }
-    if (reported && this_thread.streams && this_thread.reported != reported)
-        Py_XSETREF(this_thread.reported, Py_NewRef(reported));
     place_find(place, device, stream);
     return true;
 }
@@ -157,7 +159,7 @@ static __attribute__((noinline)) intptr_t stream_for_destructor(int device)
 {
     PyObject *type, *value, *traceback;
 
-    if (!this_thread.active || !python_reachable())
+    if (!cupy_thread.active || !python_reachable())
         return 0;
     PyErr_Fetch(&type, &value, &traceback);
     intptr_t stream = ask_for_stream(device);
@@ -167,7 +169,7 @@ static __attribute__((noinline)) intptr_t stream_for_destructor(int device)
 
 void cupy_place_in_destructor(Place *place, int device)
 {
-    PyObject *streams = this_thread.streams;
+    PyObject *streams = cupy_thread.streams;
     intptr_t stream =
         LIKELY(streams) ? read_stream(streams, device) : stream_for_destructor(device);
 

@@ -3,20 +3,21 @@
 
 static PyObject *allocate_block(PyObject *UNUSED(module), PyObject *arguments)
 {
-    PoolObject *pool;
+    RoutesObject *pool;
     PyObject *request;
     Place place;
     BlockObject *handle;
 
-    if (!PyArg_ParseTuple(arguments, "O!O!O&", types.pool, &pool, &PyLong_Type, &request,
+    if (!PyArg_ParseTuple(arguments, "O!O!O&", types.routes, &pool, &PyLong_Type, &request,
                           convert_place, &place) ||
         !require_driver() || !(handle = (BlockObject *)PyType_GenericAlloc(types.block, 0)))
         return NULL;
+    thread_calls_cuda = true;
     int overflow;
     uint64_t size = PyLong_AsLongLongAndOverflow(request, &overflow);
     pool = pool_in_context(pool);
     if (size && size <= HEAP_SIZE_MAX &&
-        (handle->block = pool_alloc(&pool->pool, size, &place, stack_of_caller())))
+        (handle->block = pool_alloc(&pool->routes, size, &place, false, stack_of_caller())))
         return (PyObject *)handle;
     Py_DECREF(handle);
     return PyObject_CallMethod((PyObject *)pool, "serve", "ON", request, place_to_tuple(place));

@@ -10,9 +10,9 @@
 
 static struct {
     PyObject *callbacks;
-    PoolObject *pool;    /* the installed allocator's default one */
+    RoutesObject *pool;  /* the installed allocator's default one */
     bool driver_started; /* so `driver` may be read without the GIL */
-    BlockTable blocks;
+    Table blocks;
 } client;
 
 /* Entering Python */
@@ -67,13 +67,13 @@ static void leave_python(PyGILState_STATE gil)
 
 /* Allocating and freeing */
 
-static inline PoolObject *default_pool(void)
+static inline RoutesObject *default_pool(void)
 {
     return __atomic_load_n(&client.pool, __ATOMIC_ACQUIRE);
 }
 
 /* A stream may not answer a thread with no context, which only the slow path provides. */
-static inline Block *take_cached(PoolObject *pool, size_t size, int device, intptr_t stream,
+static inline Block *take_cached(RoutesObject *pool, size_t size, int device, intptr_t stream,
                                  bool with_stack)
 {
     Place place;
@@ -81,13 +81,13 @@ static inline Block *take_cached(PoolObject *pool, size_t size, int device, intp
     if (UNLIKELY(!__atomic_load_n(&client.driver_started, __ATOMIC_ACQUIRE) ||
                  size > HEAP_SIZE_MAX || place_find(&place, device, stream)))
         return NULL;
-    return pool_alloc(&pool->pool, size, &place, with_stack ? stack_of_caller() : NULL);
+    return pool_alloc(&pool->routes, size, &place, false, with_stack ? stack_of_caller() : NULL);
 }
 
 static __attribute__((noinline)) Block *take_with_gil(size_t size, int device, intptr_t stream)
 {
     PyGILState_STATE gil = enter_python();
-    PoolObject *pool = pool_in_context(default_pool());
+    RoutesObject *pool = pool_in_context(default_pool());
     Block *block = take_cached(pool, size, device, stream, true);
 
     scope_note();
@@ -107,7 +107,7 @@ static __attribute__((noinline)) Block *take_with_gil(size_t size, int device, i
 /* PyTorch names the stream of the allocation, which may be gone by now, so it is never asked. */
 static inline void free_block(Block *block, int device)
 {
-    if (UNLIKELY(pool_free(block, &(Place){device, 0, 0})))
+    if (UNLIKELY(pool_free(block, &(Place){device, NO_STREAM, 0})))
         events_process_later();
 }
 
@@ -116,14 +116,15 @@ static uint64_t allocate(size_t size, int device, intptr_t stream)
     if (UNLIKELY(!size))
         return 0;
 
-    PoolObject *pool = pool_as_noted(default_pool());
+    RoutesObject *pool = pool_as_noted(default_pool());
     bool needs_gil = !pool || LOAD(stack_frames);
     Block *block = UNLIKELY(needs_gil) ? NULL : take_cached(pool, size, device, stream, false);
     if (UNLIKELY(!block))
         block = take_with_gil(size, device, stream);
 
     runtime_lock();
-    uint64_t address = table_add(&client.blocks, block) ? block_address(block) : 0;
+    uint64_t address =
+        table_add(&client.blocks, block_address(block), block) ? block_address(block) : 0;
     runtime_unlock();
     if (UNLIKELY(!address)) {
         free_block(block, device);
@@ -206,9 +207,9 @@ static PyObject *torch_use_pool(PyObject *UNUSED(module), PyObject *arguments)
 {
     PyObject *pool;
 
-    if (!PyArg_ParseTuple(arguments, "O!", types.pool, &pool))
+    if (!PyArg_ParseTuple(arguments, "O!", types.routes, &pool))
         return NULL;
-    __atomic_store_n(&client.pool, (PoolObject *)Py_NewRef(pool), __ATOMIC_RELEASE);
+    __atomic_store_n(&client.pool, (RoutesObject *)Py_NewRef(pool), __ATOMIC_RELEASE);
     Py_RETURN_NONE;
 }
 

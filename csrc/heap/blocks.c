@@ -1,7 +1,7 @@
 /* The hot path: taking a block and giving it back. */
 #include "internal.h"
 
-/* Of a large size together with the one before it. Sizes alone would mistake a backward pass, or
+/* A large size is hashed with the one before it. Sizes alone would mistake a backward pass, or
  * any later phase that works on the same arrays, for a repeat. */
 static inline uint64_t hash_of(const Account *account, uint64_t size)
 {
@@ -11,22 +11,16 @@ static inline uint64_t hash_of(const Account *account, uint64_t size)
     return (size + (earlier >> 24)) * multiplier >> (64 - HEAP_SEEN_BITS);
 }
 
-static inline bool is_new_size(const Account *account, uint64_t size)
+bool heap_is_new_size(const Account *account, uint64_t size)
 {
     uint64_t hash = hash_of(account, size);
     return size > HEAP_SMALL_MAX && !(account->seen_sizes[hash / 64] >> hash % 64 & 1);
 }
 
-static inline bool is_new_peak(const Account *account, uint64_t size)
+bool heap_is_new_peak(const Account *account, uint64_t size)
 {
     return account->totals.bytes[USE_ALLOCATED] + size >
            account->peak_demand + account->peak_demand / 1024;
-}
-
-bool heap_is_change(const Account *account, uint64_t requested)
-{
-    uint64_t size = heap_round(requested);
-    return is_new_size(account, size) || is_new_peak(account, size);
 }
 
 void heap_note_change(Heap *heap, Account *account)
@@ -38,13 +32,13 @@ void heap_note_change(Heap *heap, Account *account)
 /* Hits count too, so a program that repeats itself shows no change after its first pass. */
 static inline void note_change(Heap *heap, Account *account, uint64_t size)
 {
-    if (UNLIKELY(is_new_peak(account, size))) {
+    if (UNLIKELY(heap_is_new_peak(account, size))) {
         account->peak_demand = account->totals.bytes[USE_ALLOCATED] + size;
         heap_note_change(heap, account);
     }
     if (size <= HEAP_SMALL_MAX)
         return;
-    if (UNLIKELY(is_new_size(account, size))) {
+    if (UNLIKELY(heap_is_new_size(account, size))) {
         uint64_t hash = hash_of(account, size);
         account->seen_sizes[hash / 64] |= UINT64_C(1) << hash % 64;
         heap_note_change(heap, account);
@@ -65,18 +59,21 @@ Block *heap_best_fit(const Arena *arena, SizeClass size_class, uint64_t requeste
 }
 
 /* Serves a request from the start of a block that has just left its free list. Needs one node. */
-static inline __attribute__((always_inline)) Block *serve(Heap *heap, Block *block, FreeList *list,
-                                                          uint64_t requested)
+static inline __attribute__((always_inline)) Block *
+serve(Heap *heap, Arena *arena, Block *block, FreeList *list, uint64_t requested, bool in_use)
 {
-    Arena *arena = block->arena;
     uint64_t size = heap_round(requested);
 
     note_change(heap, arena->account, size);
     if (block->size > size)
         freelist_insert(list, block_split(heap, block, size));
 
-    if (!block_graph_referenced(heap, block))
-        block->used_since = heap->now;
+    if (!in_use && !block_graph_referenced(heap, block))
+        block->born = heap->now;
+    block->born = MIN(block->born, heap->now);
+    block->exported &= in_use;
+    block->modelled = false;
+    block->arena = arena;
     block->state = BLOCK_ALLOCATED;
     block->requested = requested;
     block->stack = block->streams = NULL;
@@ -99,37 +96,38 @@ static inline __attribute__((always_inline)) Block *serve(Heap *heap, Block *blo
     return block;
 }
 
-Block *heap_take(Heap *heap, Arena *arena, SizeClass size_class, uint64_t requested, bool thrifty)
+Block *heap_take(Heap *heap, Arena *arena, SizeClass size_class, uint64_t requested,
+                 bool limit_waste)
 {
     Block *block = heap_best_fit(arena, size_class, requested);
 
     if (UNLIKELY(!block) && size_class == CLASS_SMALL && arena->account->reserve)
         block = heap_best_fit(arena, size_class = CLASS_LARGE, requested);
-    if (UNLIKELY(!block) || (thrifty && wastes_segment(arena, block, heap_round(requested))) ||
+    if (UNLIKELY(!block) || (limit_waste && wastes_segment(arena, block, heap_round(requested))) ||
         !nodes_reserve(heap, 1))
         return NULL;
     freelist_remove(&arena->lists[size_class], block);
-    return serve(heap, block, &arena->lists[size_class], requested);
+    return serve(heap, arena, block, &arena->lists[size_class], requested, false);
+}
+
+Block *heap_take_from(Heap *heap, Arena *arena, Block *block, uint64_t requested)
+{
+    if (!nodes_reserve(heap, 1))
+        return NULL;
+    freelist_remove(list_of(block), block);
+    return serve(heap, arena, block, list_of(block), requested, true);
 }
 
 HeapStatus heap_take_at(Heap *heap, Arena *arena, Segment *segment, uint64_t offset,
-                        uint64_t requested, Block **taken)
+                        uint64_t requested, const BlockFilter *filter, Block **taken)
 {
-    Block *block = heap_block_at(segment, offset);
-
-    if (!block_free_in(block, arena) || offset % HEAP_UNIT ||
-        heap_round(requested) > block->offset + block->size - offset)
-        return HEAP_REFUSED;
     if (!nodes_reserve(heap, 2))
         return HEAP_NO_HOST_MEMORY;
-    FreeList *list = list_of(block);
-    freelist_remove(list, block);
-    if (block->offset < offset) {
-        Block *before = block;
-        block = block_split(heap, before, offset - before->offset);
-        freelist_insert(list, before);
-    }
-    *taken = serve(heap, block, list, requested);
+    if (arena->successor || segment->account != arena->account || offset % HEAP_UNIT ||
+        filter->unmapped || !range_within(heap, segment, offset, heap_round(requested), filter))
+        return HEAP_REFUSED;
+    Block *block = range_unlist(heap, segment, offset, heap_round(requested), arena);
+    *taken = serve(heap, arena, block, NULL, requested, filter->in_use);
     return HEAP_OK;
 }
 
@@ -137,8 +135,8 @@ HeapStatus heap_take_at(Heap *heap, Arena *arena, Segment *segment, uint64_t off
 static inline void end_use(Heap *heap, Block *block)
 {
     block->freed_at = heap->now;
-    if (!block_graph_referenced(heap, block))
-        block->used_since = HEAP_NEVER;
+    block->met_graph =
+        UNLIKELY(heap->graph_count) && heap_search_graph_ends(heap, block->born, heap->now);
     for (Account *account = block->segment->account; account; account = account->parent) {
         account->totals.requested -= block->requested;
         account->totals.live_blocks--;
@@ -159,8 +157,6 @@ Block *heap_free(Heap *heap, Block *block)
         recount(block, block_use(block), arena->idle_use);
     }
     block = block_enlist(heap, block, arena);
-    if (UNLIKELY(!arena->freed_into.next))
-        ring_append(&heap->freed_into, &arena->freed_into);
     if (LIKELY(origin->references > 1))
         origin->references--;
     else
@@ -184,6 +180,14 @@ void heap_redirect(Heap *heap, Block *block, Arena *arena)
     arena->references++;
     arena_release(heap, block->arena);
     block->arena = arena;
+}
+
+void heap_move(Heap *heap, Block *block, Arena *arena)
+{
+    freelist_remove(list_of(block), block);
+    recount(block, block_use(block), arena->idle_use);
+    block->exported = false;
+    block_enlist(heap, block, arena);
 }
 
 bool heap_search_graph_ends(const Heap *heap, Epoch from, Epoch to)

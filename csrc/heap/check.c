@@ -29,7 +29,8 @@ static const char *check_block(const Block *block, Recount *seen)
     if (block->state == BLOCK_FREE) {
         REQUIRE(!block->graphs, "a graph uses a free block");
         REQUIRE(!block->arena->successor, "a free block is in a retired arena");
-        REQUIRE(!block_free_in(block->next, block->arena), "free neighbours are not merged");
+        REQUIRE(block->arena->crossed == block->arena || !block_merges(block, block->next),
+                "free neighbours are not merged");
         REQUIRE(*block->link == block, "a free block is not in a free list");
         REQUIRE(block_use(block) != USE_CACHED || list_of(block)->stocked.next,
                 "no search would find a free list's cache");

@@ -49,8 +49,8 @@ static void page_unlink(Heap *heap, Extent *page)
     page->segment = NULL;
 }
 
-HeapStatus page_add(Heap *heap, Extent *page, Segment *segment, Arena *arena, Epoch freed_at,
-                    Extent *moved, const BlockFilter *filter)
+HeapStatus page_add(Heap *heap, Extent *page, Segment *segment, Arena *arena, Extent *moved,
+                    const BlockFilter *filter)
 {
     Arena *transit = segment->account->transit;
 
@@ -60,6 +60,8 @@ HeapStatus page_add(Heap *heap, Extent *page, Segment *segment, Arena *arena, Ep
         !range_within(heap, segment, page->offset, page->size, &(BlockFilter){.own = transit}) ||
         (moved && !extent_within(heap, moved, filter)))
         return HEAP_REFUSED;
+    IdleExtent stamps =
+        moved ? extent_describe(moved) : (IdleExtent){NULL, HEAP_NEVER, HEAP_FIRST_EPOCH};
     if (moved)
         page_unlink(heap, moved);
     page->idle_at = moved && extent_in_reserve(moved) ? HEAP_NEVER : page->size;
@@ -67,8 +69,9 @@ HeapStatus page_add(Heap *heap, Extent *page, Segment *segment, Arena *arena, Ep
     page->cached = 0;
     point_table_at(page, page);
     Block *block = range_unlist(heap, segment, page->offset, page->size, arena);
-    block->used_since = HEAP_NEVER;
-    block->freed_at = freed_at;
+    block->born = stamps.born;
+    block->freed_at = stamps.freed_at;
+    block->exported = block->met_graph = false;
     block_enlist(heap, block, arena);
     return HEAP_OK;
 }
@@ -83,14 +86,16 @@ HeapStatus page_remove(Heap *heap, Extent *page, const BlockFilter *filter)
     return HEAP_OK;
 }
 
-static IdleExtent describe(Extent *extent)
+IdleExtent extent_describe(Extent *extent)
 {
-    IdleExtent found = {extent, 0, 0};
+    IdleExtent found = {extent, HEAP_NEVER, 0};
     const Block *block = heap_block_at(extent->segment, extent->offset);
 
     for (; block && block->offset < extent->offset + extent->size; block = block->next) {
-        found.freed_at = MAX(block->freed_at, found.freed_at);
-        found.free_around += block->size;
+        if (block->state == BLOCK_FREE) {
+            found.born = MIN(block->born, found.born);
+            found.freed_at = MAX(block->freed_at, found.freed_at);
+        }
     }
     return found;
 }
@@ -107,7 +112,7 @@ bool heap_visit_idle(const Heap *heap, Account *account, const BlockFilter *filt
         if (extent->cached < extent->idle_at)
             ring_remove(&extent->idle);
         else if (extent_within(heap, extent, filter))
-            going = visit(describe(extent), context);
+            going = visit(extent_describe(extent), context);
         else
             effort--;
     }
@@ -122,7 +127,7 @@ bool heap_visit_extents(const Heap *heap, Account *account, const BlockFilter *f
     for (Segment *segment = account->segments; segment; segment = segment->next)
         for (Extent *extent = NULL; (extent = extent_after(segment, extent));)
             if ((!filter || extent_within(heap, extent, filter)) &&
-                !visit(describe(extent), context))
+                !visit(extent_describe(extent), context))
                 return false;
     return true;
 }

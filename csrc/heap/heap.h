@@ -9,8 +9,8 @@
  * expandable segment. It is idle when all of it is cache, unless it is part of its account's
  * reserve, which never leaves.
  *
- * The heap knows nothing of streams. It stamps each free with the current epoch, and moves memory
- * between arenas only through a `BlockFilter`, which says up to what epoch work has finished.
+ * The heap knows nothing of streams. It stamps each block with the epochs at which its use began
+ * and ended, and moves memory between arenas only if the caller's `BlockFilter` admits it.
  *
  * Freeing never allocates. Whatever may allocate does so first, so a failure changes nothing.
  */
@@ -32,7 +32,7 @@
 #define HEAP_SIZE_MAX (UINT64_C(1) << 62)
 #define HEAP_FIRST_EPOCH 1 /* before any work */
 #define HEAP_NEVER UINT64_MAX
-#define HEAP_MAX_GRAPHS ((1 << 24) - 1)
+#define HEAP_MAX_GRAPHS ((1 << 21) - 1)
 #define HEAP_SEEN_BITS 16
 
 typedef uint64_t Epoch;
@@ -56,7 +56,7 @@ typedef enum {
 } BlockState;
 
 typedef enum {
-    ARENA_STREAM,   /* a live stream's cache */
+    ARENA_STREAM,   /* a stream's cache */
     ARENA_UNOWNED,  /* cache that a stream or a graph left behind */
     ARENA_GRAPH,    /* idle, but a graph's */
     ARENA_UNMAPPED, /* addresses with no memory behind them */
@@ -69,7 +69,10 @@ struct Block {
     uint64_t offset;
     uint32_t serial; /* the segment's, copied here to order blocks without a cache miss */
     uint8_t state;
-    uint32_t graphs : 24; /* how often graphs list it as used; the caller's, and 0 if it is free */
+    bool exported : 1;    /* The caller sets it. A merge keeps it, and a new use clears it. */
+    bool met_graph : 1;   /* One of the `graph_ends` fell within a use of it. */
+    bool modelled : 1;    /* The caller sets it, and a new use clears it. */
+    uint32_t graphs : 21; /* The caller counts the graphs that list it, which is 0 if it is free. */
     Arena *arena;
     union {
         struct {
@@ -82,8 +85,11 @@ struct Block {
     };
     Segment *segment;
     Block *prev, *next;
-    Epoch used_since; /* start of the use that a graph may have captured, or HEAP_NEVER */
-    Epoch freed_at;
+    Epoch born; /* A merged block has the earliest start of its parts, and the latest end. */
+    union {
+        Epoch freed_at;
+        void *maker; /* This is the caller's while the block is allocated. */
+    };
 };
 _Static_assert(sizeof(Block) <= 96, "a block's bookkeeping must stay small");
 
@@ -97,6 +103,7 @@ typedef struct {
 
 struct Segment {
     uint64_t address, size;
+    uint64_t padding; /* how much more it is than its first request needed */
     Account *account;
     struct {
         Extent *extent;
@@ -104,6 +111,7 @@ struct Segment {
     } *pages;        /* by offset over HEAP_PAGE; NULL unless it is expandable */
     uint32_t serial;
     uint8_t size_class;
+    bool is_lent; /* The caller sets it, and adds the size to the account's `lent`. */
     Extent whole; /* unless it is expandable */
     Block *first;
     Segment *prev, *next;
@@ -116,13 +124,16 @@ struct Arena {
     Arena *successor; /* once retired: where its blocks go when they are freed */
     Account *account;
     size_t references; /* its creator, its account's list, busy blocks and predecessors */
-    Link freed_into;
+    Arena *prev, *next;
     uint8_t kind;
     uint8_t idle_use; /* what its free blocks count as */
-    Epoch covered;    /* fences say nothing of its stream's work after this; usually HEAP_NEVER */
-    int64_t stream;
-    uint64_t capture; /* these two only name it for the caller */
-    Arena *prev, *next;
+    Arena *crossed;   /* The caller sets it. Where it is the arena itself, few blocks merge. */
+    /* The rest are the caller's. */
+    struct Stream *stream;
+    uint64_t capture;
+    Arena *model;
+    uint64_t largest_small;
+    Epoch overwritten_until;
 };
 
 typedef struct {
@@ -133,10 +144,10 @@ typedef struct {
     uint64_t peak_allocated, window_peak, peak_reserved;
 } Totals;
 
-/* A small array in a large segment pins all of it. So a thrifty request that is a change declines a
- * segment `ratio` times its size. Where the rest of the segment is over `most`, it also declines an
- * idle one, or one a few times its size; and so does one soon after a change, if it is within
- * `room`, and can therefore grow instead. A rest of `least` is always tolerated. */
+/* A small array in a large segment pins all of it. So with `limit_waste`, a request that is a
+ * change declines a segment `ratio` times its size. Where the rest of the segment is over `most`,
+ * it also declines an idle one, or one a few times its size; and so does one soon after a change,
+ * if it is within `room`, and can therefore grow instead. A rest of `least` is always tolerated. */
 typedef struct {
     uint64_t least, ratio, most, room;
 } Waste;
@@ -150,6 +161,8 @@ struct Account {
     Epoch changed_at;       /* of the last new large size or new `peak_demand` */
     uint64_t changed_after; /* `totals.served` then */
     uint64_t peak_demand; /* the most bytes served at once, to a thousandth; stats never reset it */
+    uint64_t padding;     /* the sum of its segments' */
+    uint64_t lent;        /* the bytes of segments that streams have shared */
     uint64_t lost_blocks;
     Segment *segments;
     Arena *arenas;
@@ -173,19 +186,15 @@ typedef struct {
     Epoch now;
     Epoch *graph_ends; /* of captures that may use any live block, ascending; the caller's array */
     size_t graph_count;
-    Link freed_into; /* arenas that have had a free since the caller last removed them */
 } Heap;
 
 /* Which free blocks an operation may touch. */
-typedef struct {
+typedef struct BlockFilter {
     const Arena *own, *also; /* all of theirs; either may be NULL */
-    Epoch completed_epoch;   /* those freed by then, as far as their arenas are covered */
-    Epoch synced_epoch;      /* those freed by then, anywhere */
-    int64_t stream;          /* and those of this stream... */
-    Epoch stream_epoch;      /* ...freed by then */
-    Epoch lent_epoch;        /* but of other live streams, none freed later than this */
-    bool graph_referenced;   /* false leaves out what was in use at any of the `graph_ends` */
+    bool (*admits)(const struct BlockFilter *, const Block *); /* for all other cache; or NULL */
+    bool graph_referenced; /* false leaves out what was in use at any of the `graph_ends` */
     bool unmapped;
+    bool in_use; /* What it admits may still be in use, so a new use does not clear its stamps. */
 } BlockFilter;
 
 /* Adjacent free blocks, all admitted by some filter. */
@@ -198,9 +207,10 @@ typedef struct {
 typedef struct {
     uint64_t size;
     SizeClass size_class;
-    bool thrifty;        /* as for `heap_take` */
-    uint64_t room_after; /* unmapped addresses that must follow it, if it needs any mapped */
-    size_t effort;       /* how many arenas to look at, and how many blocks each way in each */
+    bool limit_waste; /* as for `heap_take` */
+    size_t effort;    /* how many arenas to look at, and how many blocks each way in each */
+    bool any_will_do;
+    const struct Stream *owner; /* Unless it is NULL, it looks only in this stream's arenas. */
 } Want;
 
 typedef struct {
@@ -215,8 +225,7 @@ typedef struct {
 
 typedef struct {
     Extent *extent;
-    Epoch freed_at;
-    uint64_t free_around; /* the size of the free blocks that it lies in */
+    Epoch born, freed_at;
 } IdleExtent;
 
 typedef struct {
@@ -282,19 +291,26 @@ static inline Arena *arena_heir(Arena *arena)
 
 /* The best fit for 1 to HEAP_SIZE_MAX bytes: the least (size, segment serial, offset), split
  * exactly. NULL if there is none, if the arena is retired, if the host is out of memory, or if
- * `thrifty` and the fit would pass the account's `waste`. */
-Block *heap_take(Heap *, Arena *, SizeClass, uint64_t requested, bool thrifty);
+ * `limit_waste` and the fit would pass the account's `waste`. */
+Block *heap_take(Heap *, Arena *, SizeClass, uint64_t requested, bool limit_waste);
 
-/* The same, at a chosen place. Refused unless those bytes are free in the arena. */
-HeapStatus heap_take_at(Heap *, Arena *, Segment *, uint64_t offset, uint64_t requested, Block **);
+/* Takes a block from the start of a free block of any arena whose bytes count the same. As for a
+ * filter with `in_use`, the block keeps the start of its last use. */
+Block *heap_take_from(Heap *, Arena *, Block *, uint64_t requested);
+
+/* Takes a block at a chosen place. It is refused unless the filter admits those bytes, and no
+ * holes. */
+HeapStatus heap_take_at(Heap *, Arena *, Segment *, uint64_t offset, uint64_t requested,
+                        const BlockFilter *, Block **);
 
 /* The block that `heap_take` would split, whatever the waste, or NULL. It may reshape a bin. */
 Block *heap_best_fit(const Arena *, SizeClass, uint64_t requested);
 
-/* Whether serving the request would move `changed_at`. */
-bool heap_is_change(const Account *, uint64_t requested);
+/* Says whether serving a rounded size would move `changed_at`, for either reason. */
+bool heap_is_new_size(const Account *, uint64_t size);
+bool heap_is_new_peak(const Account *, uint64_t size);
 
-/* For a change that only the caller can see. */
+/* Records a change that only the caller can see. */
 void heap_note_change(Heap *, Account *);
 
 /* Frees an allocated or deferred block into its arena, or that arena's successor. Returns the free
@@ -307,6 +323,9 @@ void heap_defer(Heap *, Block *, BlockState);
 /* Sends a busy block to another arena of its account when it is freed. */
 void heap_redirect(Heap *, Block *, Arena *);
 
+/* Gives a block of cache to another arena of its account, as one that was not exported. */
+void heap_move(Heap *, Block *, Arena *);
+
 /* Life cycles (owners.c) */
 
 void heap_init(Heap *, void *(*allocate)(size_t, size_t), void (*deallocate)(void *));
@@ -316,14 +335,16 @@ void heap_destroy(Heap *);
 void account_init(Account *, Account *parent);
 void account_destroy(Heap *, Account *);
 
-/* NULL if the host is out of memory. The creator ends with `arena_release`. An account has one
- * arena of each unmapped kind, which all who ask share. */
-Arena *arena_new(Heap *, Account *, ArenaKind, int64_t stream, uint64_t capture, Epoch covered);
+/* Returns NULL if the host is out of memory. The creator ends with `arena_release`. An account has
+ * one arena of each unmapped kind, which all who ask share. */
+Arena *arena_new(Heap *, Account *, ArenaKind, struct Stream *, uint64_t capture);
 void arena_release(Heap *, Arena *);
 
-/* Hands all that a live arena has, or will get back, to other live arenas of its account: what is
- * free and covered to the first, and the rest to the second. */
-void arena_retire(Heap *, Arena *, Arena *heir_of_covered, Arena *successor);
+/* Says whether a live arena that only its account keeps has no block, free or busy. */
+bool arena_is_empty(const Arena *);
+
+/* Hands all that a live arena has, or will get back, to another live arena of its account. */
+void arena_retire(Heap *, Arena *, Arena *successor);
 
 /* Adds the caller's segment, with address, size and class set, as one free block of the arena.
  * Unless it is `untouched`, it counts as freed just now. In `holes`, it is expandable. */
@@ -335,6 +356,9 @@ HeapStatus segment_remove(Heap *, Segment *, const BlockFilter *);
 HeapStatus segment_move(Heap *, Segment *, Arena *, const BlockFilter *);
 
 /* Runs of free memory across arenas (runs.c) */
+
+/* A filter whose `admits` is this takes in all cache. */
+bool heap_admits_all(const BlockFilter *, const Block *);
 
 /* Calls `visit` for every longest run in the class, in no promised order. Stops, and returns
  * false, when `visit` does. */
@@ -358,6 +382,9 @@ Block *heap_block_at(const Segment *, uint64_t offset);
  * best fit. With unlimited effort it finds some if there are any. */
 Fit heap_find(const Heap *, Account *, const Want *, const BlockFilter *);
 
+/* The best of the arenas' best fits, if it is a whole segment. It is far quicker. */
+Block *heap_find_segment(const Heap *, const Account *, const Want *, const BlockFilter *);
+
 /* Addresses (addresses.c) */
 
 /* Calls `visit` for each block, of any account, that holds one of the addresses. A block's calls
@@ -367,15 +394,17 @@ void heap_visit_addresses(const Heap *, const uint64_t *ascending, size_t count,
 
 /* Extents (extents.c) */
 
+/* The extent with the stamps of the free blocks that lie in it. */
+IdleExtent extent_describe(Extent *);
+
 bool extent_within(const Heap *, const Extent *, const BlockFilter *);
 
 /* The one after `previous` by address, or after NULL the first. */
 Extent *extent_after(Segment *, const Extent *previous);
 
 /* Adds the caller's page, with offset and size set, over addresses in transit. If it is a second
- * mapping of the page `moved`, that is removed in the same step, or nothing is done. */
-HeapStatus page_add(Heap *, Extent *page, Segment *, Arena *, Epoch freed_at, Extent *moved,
-                    const BlockFilter *);
+ * mapping of the page `moved`, it takes that one's place and stamps, or nothing is done. */
+HeapStatus page_add(Heap *, Extent *page, Segment *, Arena *, Extent *moved, const BlockFilter *);
 
 /* Leaves the page's addresses in transit. Refused unless the filter admits them. */
 HeapStatus page_remove(Heap *, Extent *page, const BlockFilter *);
@@ -386,7 +415,7 @@ HeapStatus page_remove(Heap *, Extent *page, const BlockFilter *);
 bool heap_visit_idle(const Heap *, Account *, const BlockFilter *, size_t effort,
                      bool (*visit)(IdleExtent, void *), void *context);
 
-/* The same for all that the filter admits, or with no filter for every extent, whatever the
+/* Visits all that the filter admits, or with no filter for every extent, whatever the
  * account's reserve or pause. It costs a walk over the account's addresses. */
 bool heap_visit_extents(const Heap *, Account *, const BlockFilter *,
                         bool (*visit)(IdleExtent, void *), void *context);
@@ -400,12 +429,12 @@ void account_set_reserve(Account *, Range addresses);
  * lists no idle extents. The caller must take no block from it. */
 void account_set_paused(Account *, bool paused);
 
-/* Whether anything may yet read the block's bytes. */
+/* Says whether anything may yet read the block's bytes. */
 bool block_has_contents(const Heap *, const Block *);
 
 /* Checking (check.c) */
 
-/* NULL if every invariant of the account holds, else the first that does not. */
+/* Returns NULL if every invariant of the account holds, else the first that does not. */
 const char *heap_check(const Account *);
 
 #endif

@@ -12,8 +12,7 @@ void addresses_add(Heap *, Segment *);
 void addresses_remove(Heap *, Segment *);
 uint64_t pages_recount(const Block *, bool cached);
 
-/* The latest free that the filter admits in this arena; 0 if it admits none. */
-Epoch last_eligible_epoch(const Arena *, const BlockFilter *);
+bool arena_may_offer(const Arena *, const BlockFilter *);
 bool block_within(const Heap *, const Block *, const BlockFilter *);
 bool range_within(const Heap *, const Segment *, uint64_t offset, uint64_t size,
                   const BlockFilter *);
@@ -48,13 +47,12 @@ static inline FreeList *list_of(const Block *block)
     return &block->arena->lists[block->segment->size_class];
 }
 
-/* Whether this memory was in use during the capture of a live graph whose nodes could not all be
- * read. That graph may use it still, and a program that gets away with that on CuPy's pool must get
- * away with it here. */
+/* Says whether this memory was in use during the capture of a live graph whose nodes could not all
+ * be read. That graph may use it still, and a program that gets away with that on CuPy's pool must
+ * get away with it here. */
 static inline bool block_graph_referenced(const Heap *heap, const Block *block)
 {
-    return UNLIKELY(heap->graph_count) &&
-           heap_search_graph_ends(heap, block->used_since, block->freed_at);
+    return UNLIKELY(block->met_graph) && heap_search_graph_ends(heap, block->born, block->freed_at);
 }
 
 static inline Use block_use(const Block *block)
@@ -78,7 +76,7 @@ static inline bool segment_is_idle(const Segment *segment)
 
 enum { CROWDING_RATIO = 3, CHANGE_LASTS = 256 /* requests */ };
 
-/* Whether a thrifty request should leave the segment alone; see `Waste`. */
+/* Says whether a request that limits waste should leave the segment alone; see `Waste`. */
 static inline bool is_too_large(const Segment *segment, uint64_t size)
 {
     const Waste *waste = &segment->account->waste;
@@ -92,7 +90,8 @@ static inline bool is_too_large(const Segment *segment, uint64_t size)
     bool still_changing = account->totals.served < account->changed_after + CHANGE_LASTS;
     if (crowds && still_changing && size <= waste->room)
         return true;
-    return (crowds || times >= waste->ratio) && heap_is_change(account, size);
+    return (crowds || times >= waste->ratio) &&
+           (heap_is_new_size(account, size) || heap_is_new_peak(account, size));
 }
 
 /* Counts bytes in to the extent's cache, or out. Returns the change in idle bytes. */
@@ -147,17 +146,27 @@ static inline void block_absorb_next(Heap *heap, Block *block)
 {
     Block *next = block->next;
     block->size += next->size;
-    block->freed_at = next->freed_at > block->freed_at ? next->freed_at : block->freed_at;
-    block->used_since = next->used_since < block->used_since ? next->used_since : block->used_since;
+    block->freed_at = MAX(next->freed_at, block->freed_at);
+    block->born = MIN(next->born, block->born);
+    block->exported |= next->exported;
+    block->met_graph |= next->met_graph;
     block->next = next->next;
     if (block->next)
         block->next->prev = block;
     node_delete(heap, next);
 }
 
-static inline bool block_free_in(const Block *block, const Arena *arena)
+/* Crossed blocks merge only up to the size of the request that their segment was made for. */
+static inline bool block_merges(const Block *block, const Block *neighbour)
 {
-    return block && block->state == BLOCK_FREE && block->arena == arena;
+    const Arena *arena = block->arena;
+    const Segment *segment = block->segment;
+
+    if (!neighbour || neighbour->state != BLOCK_FREE || neighbour->arena != arena)
+        return false;
+    return LIKELY(arena->crossed != arena) ||
+           (segment->size_class == CLASS_LARGE && !segment->pages &&
+            block->size + neighbour->size <= segment->size - segment->padding);
 }
 
 /* Lists an unlisted block as free in a live arena, merged with its neighbours there. */
@@ -167,11 +176,11 @@ static inline Block *block_enlist(Heap *heap, Block *block, Arena *arena)
 
     block->state = BLOCK_FREE;
     block->arena = arena;
-    if (block_free_in(block->next, arena)) {
+    if (block_merges(block, block->next)) {
         freelist_remove(list, block->next);
         block_absorb_next(heap, block);
     }
-    if (block_free_in(block->prev, arena)) {
+    if (block_merges(block, block->prev)) {
         block = block->prev;
         freelist_remove(list, block);
         block_absorb_next(heap, block);

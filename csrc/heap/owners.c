@@ -27,7 +27,6 @@ struct Slab {
 void heap_init(Heap *heap, void *(*allocate)(size_t, size_t), void (*deallocate)(void *))
 {
     *heap = (Heap){.allocate = allocate, .deallocate = deallocate, .now = HEAP_FIRST_EPOCH + 1};
-    ring_init(&heap->freed_into);
 }
 
 void heap_destroy(Heap *heap)
@@ -65,7 +64,6 @@ void account_init(Account *account, Account *parent)
 static void arena_unlist(Heap *heap, Arena *arena)
 {
     LIST_UNLINK(arena->account->arenas, arena);
-    ring_remove(&arena->freed_into);
     for (FreeList *list = arena->lists; list < arena->lists + CLASS_COUNT; list++)
         ring_remove(&list->stocked);
     heap->deallocate(arena->lists);
@@ -79,8 +77,8 @@ void account_destroy(Heap *heap, Account *account)
         arena_unlist(heap, account->arenas);
 }
 
-Arena *arena_new(Heap *heap, Account *account, ArenaKind kind, int64_t stream, uint64_t capture,
-                 Epoch covered)
+Arena *arena_new(Heap *heap, Account *account, ArenaKind kind, struct Stream *stream,
+                 uint64_t capture)
 {
     Arena **only = kind == ARENA_UNMAPPED ? &account->holes : &account->transit;
 
@@ -104,7 +102,6 @@ Arena *arena_new(Heap *heap, Account *account, ArenaKind kind, int64_t stream, u
         .idle_use = kind == ARENA_GRAPH      ? USE_GRAPH
                     : kind >= ARENA_UNMAPPED ? USE_UNMAPPED
                                              : USE_CACHED,
-        .covered = covered,
         .stream = stream,
         .capture = capture,
     };
@@ -125,15 +122,20 @@ void arena_release(Heap *heap, Arena *arena)
     }
 }
 
-void arena_retire(Heap *heap, Arena *arena, Arena *heir_of_covered, Arena *successor)
+bool arena_is_empty(const Arena *arena)
+{
+    return arena->references == 1 && !arena->lists[CLASS_SMALL].occupied_words &&
+           !arena->lists[CLASS_LARGE].occupied_words;
+}
+
+void arena_retire(Heap *heap, Arena *arena, Arena *successor)
 {
     for (FreeList *list = arena->lists; list < arena->lists + CLASS_COUNT; list++) {
         for (unsigned bin; (bin = freelist_next_bin(list, 0)) < BIN_COUNT;) {
             Block *block = list->heads[bin] ? list->heads[bin] : bin_treap(list, bin);
             freelist_remove(list, block);
-            Arena *heir = block->freed_at <= arena->covered ? heir_of_covered : successor;
-            recount(block, arena->idle_use, heir->idle_use);
-            block_enlist(heap, block, heir);
+            recount(block, arena->idle_use, successor->idle_use);
+            block_enlist(heap, block, successor);
         }
     }
     arena->successor = successor;
@@ -153,6 +155,7 @@ static void segment_link(Heap *heap, Segment *segment, Arena *arena)
     segment->account = arena->account;
     LIST_PUSH(segment->account->segments, segment);
     count_unmapped(segment->account, segment->size);
+    segment->account->padding += segment->padding;
     recount(segment->first, USE_UNMAPPED, arena->idle_use);
     block_enlist(heap, segment->first, arena);
 }
@@ -168,6 +171,9 @@ static void segment_unlink(Heap *heap, Segment *segment)
         block_absorb_next(heap, segment->first);
     ring_remove(&segment->whole.idle);
     count_unmapped(segment->account, -segment->size);
+    segment->account->padding -= segment->padding;
+    segment->account->lent -= segment->is_lent * segment->size;
+    segment->is_lent = false;
     LIST_UNLINK(segment->account->segments, segment);
     segment->account = NULL;
 }
@@ -190,7 +196,7 @@ HeapStatus segment_add(Heap *heap, Segment *segment, Arena *arena, bool untouche
         .size = segment->size,
         .serial = segment->serial,
         .segment = segment,
-        .used_since = HEAP_NEVER,
+        .born = untouched ? HEAP_NEVER : heap->now,
         .freed_at = untouched ? HEAP_FIRST_EPOCH : heap->now,
     };
     segment_link(heap, segment, arena);

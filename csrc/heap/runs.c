@@ -1,31 +1,24 @@
 /* Free memory seen across arenas: what could be lent, mapped or given back. */
 #include "internal.h"
 
-static const BlockFilter ALL_CACHED = {.completed_epoch = HEAP_NEVER,
-                                       .synced_epoch = HEAP_NEVER,
-                                       .lent_epoch = HEAP_NEVER,
-                                       .graph_referenced = true};
-
-Epoch last_eligible_epoch(const Arena *arena, const BlockFilter *filter)
+bool arena_may_offer(const Arena *arena, const BlockFilter *filter)
 {
     if (arena == filter->own || arena == filter->also)
-        return HEAP_NEVER;
-    if (arena->idle_use != USE_CACHED)
-        return arena->kind == ARENA_UNMAPPED && filter->unmapped ? HEAP_NEVER : 0;
-
-    Epoch epoch = MAX(filter->synced_epoch, MIN(filter->completed_epoch, arena->covered));
-    if (arena->stream == filter->stream)
-        return MAX(epoch, filter->stream_epoch);
-    return arena->kind == ARENA_STREAM ? MIN(epoch, filter->lent_epoch) : epoch;
+        return true;
+    if (arena->idle_use == USE_CACHED)
+        return filter->admits;
+    return arena->kind == ARENA_UNMAPPED && filter->unmapped;
 }
 
 bool block_within(const Heap *heap, const Block *block, const BlockFilter *filter)
 {
-    if (!block || block->state != BLOCK_FREE ||
-        block->freed_at > last_eligible_epoch(block->arena, filter))
+    if (!block || block->state != BLOCK_FREE || !arena_may_offer(block->arena, filter))
         return false;
-    return filter->graph_referenced || block->arena->idle_use != USE_CACHED ||
-           !block_graph_referenced(heap, block);
+    if (block->arena->idle_use != USE_CACHED)
+        return true;
+    return (filter->graph_referenced || !block_graph_referenced(heap, block)) &&
+           (block->arena == filter->own || block->arena == filter->also ||
+            filter->admits(filter, block));
 }
 
 bool range_within(const Heap *heap, const Segment *segment, uint64_t offset, uint64_t size,
@@ -67,7 +60,7 @@ bool heap_visit_runs(const Heap *heap, const Account *account, SizeClass size_cl
 
     for (const Arena *arena = account->arenas; arena; arena = arena->next) {
         const FreeList *list = &arena->lists[size_class];
-        if (!last_eligible_epoch(arena, filter))
+        if (!arena_may_offer(arena, filter))
             continue;
         for (unsigned bin = 0; (bin = freelist_next_bin(list, bin)) < BIN_COUNT; bin++)
             if (!walk_tree(&walk, list->heads[bin]) || !walk_tree(&walk, bin_treap(list, bin)))
@@ -134,9 +127,11 @@ static bool count_cached(Run run, void *context)
     const Block *block = run.first;
     uint64_t pieces = 0;
 
-    for (uint64_t left = run.size; left; left -= block->size, block = block->next, pieces++)
-        if (block->size > census->largest_free)
-            census->largest_free = block->size;
+    for (uint64_t left = run.size; left; left -= block->size, block = block->next) {
+        census->largest_free = MAX(census->largest_free, block->size);
+        /* A stream's own blocks serve together, even where only one of them has crossed. */
+        pieces += block == run.first || block->arena->stream != block->prev->arena->stream;
+    }
     census->free_blocks += pieces;
     if (!is_edge(run.first->prev) || !is_edge(block)) {
         census->fragments += pieces;
@@ -156,14 +151,20 @@ static bool count_stretch_after(Run run, void *context)
     return true;
 }
 
+bool heap_admits_all(const BlockFilter *filter, const Block *block)
+{
+    return filter && block;
+}
+
 void heap_census(const Heap *heap, const Account *account, Census *census)
 {
+    const BlockFilter cached = {.admits = heap_admits_all, .graph_referenced = true};
     const BlockFilter unmapped = {.own = account->transit, .unmapped = true};
 
     for (const Segment *segment = account->segments; segment; segment = segment->next)
         census->segments += block_is_mapped(segment->first);
     for (SizeClass size_class = 0; size_class < CLASS_COUNT; size_class++) {
-        heap_visit_runs(heap, account, size_class, &ALL_CACHED, count_cached, census);
+        heap_visit_runs(heap, account, size_class, &cached, count_cached, census);
         heap_visit_runs(heap, account, size_class, &unmapped, count_stretch_after, census);
     }
 }

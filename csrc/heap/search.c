@@ -63,18 +63,15 @@ static void try_at(Search *search, Block *first, uint64_t offset, uint64_t run_e
 {
     uint64_t end = offset + search->want->size, reached = offset;
     Fit fit = {first, offset, 0};
-    const Block *last = first;
 
-    for (const Block *block = first; reached < end; last = block, block = block->next) {
+    for (const Block *block = first; reached < end; block = block->next) {
         if (!block_within(search->heap, block, search->filter))
             return;
         reached = block->offset + block->size;
         if (!block_is_mapped(block))
             fit.unmapped += pages_under(block, offset, end).size;
     }
-    if (search->want->thrifty && is_too_large(first->segment, search->want->size))
-        return;
-    if (fit.unmapped && (block_is_mapped(last) ? 0 : reached - end) < search->want->room_after)
+    if (search->want->limit_waste && is_too_large(first->segment, search->want->size))
         return;
     uint64_t span = MAX(reached, run_end) - first->offset;
     if (beats_best(search, fit, span)) {
@@ -83,12 +80,28 @@ static void try_at(Search *search, Block *first, uint64_t offset, uint64_t run_e
     }
 }
 
+/* It spares the filter, which costs far more, the blocks that cannot beat the best so far. */
+static bool is_promising(const Search *search, const Block *block)
+{
+    bool has_fit = search->best.first && !search->best.unmapped;
+    uint64_t size = search->want->size, around = block->size;
+
+    if (has_fit && (search->want->any_will_do || block->size > search->best_span))
+        return false;
+    const Block *before = block->prev, *after = block->next;
+    for (; around < size && before && before->state == BLOCK_FREE; before = before->prev)
+        around += before->size * (search->filter->unmapped || block_is_mapped(before));
+    for (; around < size && after && after->state == BLOCK_FREE; after = after->next)
+        around += after->size * (search->filter->unmapped || block_is_mapped(after));
+    return around >= size;
+}
+
 /* Tries the request at each end of the idle memory around a block. */
 static void try_around(Search *search, Block *block)
 {
     Block *first = block, *last = block;
 
-    if (!block_within(search->heap, block, search->filter))
+    if (!is_promising(search, block) || !block_within(search->heap, block, search->filter))
         return;
     for (int i = 0; i < MAX_NEIGHBOURS && is_idle(search, first->prev); i++)
         first = first->prev;
@@ -96,8 +109,10 @@ static void try_around(Search *search, Block *block)
         last = last->next;
 
     uint64_t end = last->offset + last->size, size = search->want->size;
-    try_at(search, first, first->offset, end);
-    if (!block_is_mapped(block) || end < size || end - size >= first->offset)
+    if (search->filter->unmapped || end - first->offset >= size)
+        try_at(search, first, first->offset, end);
+    if (!search->filter->unmapped || !block_is_mapped(block) || end < size ||
+        end - size >= first->offset)
         return;
     while (first->offset > end - size && block_within(search->heap, first->prev, search->filter))
         first = first->prev;
@@ -147,11 +162,30 @@ Fit heap_find(const Heap *heap, Account *account, const Want *want, const BlockF
             ring_remove(&list->stocked);
             continue;
         }
-        if (last_eligible_epoch(list->arena, filter))
+        if (want->owner && list->arena->stream != want->owner)
+            continue;
+        if (arena_may_offer(list->arena, filter))
             try_list(&search, list);
         effort--;
     }
     if (!search.best.first)
         ring_turn_to(ring, link);
     return search.best;
+}
+
+Block *heap_find_segment(const Heap *heap, const Account *account, const Want *want,
+                         const BlockFilter *filter)
+{
+    const Link *ring = &account->stocked[want->size_class], *link = ring->next;
+    Block *best = NULL;
+
+    for (size_t effort = want->effort; link != ring && effort; link = link->next, effort--) {
+        Block *block = freelist_best_fit(OWNER_OF(FreeList, stocked, link), want->size);
+        if (block && (!best || block_precedes(block, best)) &&
+            block->arena->idle_use == USE_CACHED && block_within(heap, block, filter))
+            best = block;
+    }
+    return best && best->size == best->segment->size && !is_too_large(best->segment, want->size)
+               ? best
+               : NULL;
 }

@@ -1,29 +1,40 @@
 /* Python's handle on an arena. */
 #include "python.h"
 
-static PyObject *arena_object_new(PyTypeObject *type, PyObject *arguments, PyObject *UNUSED(names))
+PyObject *arena_wrap(CoreObject *owner, Arena *arena)
+{
+    ArenaObject *self = arena ? PyObject_New(ArenaObject, types.arena) : NULL;
+
+    if (!self) {
+        runtime_lock();
+        arena_release(&heap, arena);
+        runtime_unlock();
+        return PyErr_NoMemory();
+    }
+    self->owner = (CoreObject *)Py_NewRef(owner);
+    self->arena = arena;
+    return (PyObject *)self;
+}
+
+static PyObject *arena_object_new(PyTypeObject *UNUSED(type), PyObject *arguments,
+                                  PyObject *UNUSED(names))
 {
     CoreObject *owner;
     int kind;
-    Epoch covered = HEAP_NEVER;
-    int64_t stream = 0;
-    uint64_t capture = 0;
+    Place place = {0};
 
-    if (!PyArg_ParseTuple(arguments, "O!i|lkk", types.core, &owner, &kind, &stream, &capture,
-                          &covered))
+    if (!PyArg_ParseTuple(arguments, "O!i|O&", types.core, &owner, &kind, convert_place, &place))
         return NULL;
     if (kind < ARENA_STREAM || kind > ARENA_TRANSIT)
         return PyErr_Format(PyExc_ValueError, "no kind of arena is numbered %d", kind);
-    ArenaObject *self = (ArenaObject *)type->tp_alloc(type, 0);
-    if (!self)
-        return NULL;
-    self->owner = (CoreObject *)Py_NewRef(owner);
+    bool has_stream = PyTuple_GET_SIZE(arguments) > 2;
     runtime_lock();
-    self->arena = arena_new(&heap, &owner->core.account, kind, stream, capture, covered);
+    Stream *stream = has_stream ? stream_get(place.device, place.stream) : NULL;
+    Arena *arena = stream || !has_stream
+                       ? arena_new(&heap, &owner->core.account, kind, stream, place.capture)
+                       : NULL;
     runtime_unlock();
-    if (!self->arena)
-        Py_SETREF(self, (ArenaObject *)PyErr_NoMemory());
-    return (PyObject *)self;
+    return arena_wrap(owner, arena);
 }
 
 static void arena_dealloc(ArenaObject *self)
@@ -35,45 +46,11 @@ static void arena_dealloc(ArenaObject *self)
     object_free(self);
 }
 
-static PyObject *arena_take(ArenaObject *self, PyObject *arguments)
+/* It is called under the lock, and lets go of it. */
+static PyObject *hand_out(BlockObject *handle, HeapStatus status, Stack *stack, bool missed)
 {
-    uint64_t size;
-    int large, thrifty, missed;
-    BlockObject *handle;
-
-    if (!PyArg_ParseTuple(arguments, "O&ppp", convert_size, &size, &large, &thrifty, &missed) ||
-        !(handle = (BlockObject *)PyType_GenericAlloc(types.block, 0)))
-        return NULL;
-    Stack *stack = stack_of_caller();
-    runtime_lock();
-    handle->block = core_take(self->arena, large, size, thrifty, stack);
-    if (handle->block)
-        core_count(self->arena->account, COUNT_MISSES, missed);
-    bool out_of_nodes = !handle->block && !thrifty && heap_best_fit(self->arena, large, size);
-    runtime_unlock();
-    if (handle->block)
-        return (PyObject *)handle;
-    Py_DECREF(handle);
-    return out_of_nodes ? PyErr_NoMemory() : Py_NewRef(Py_None);
-}
-
-static PyObject *arena_take_at(ArenaObject *self, PyObject *arguments)
-{
-    SegmentObject *where;
-    uint64_t offset, size;
-    int missed;
-    BlockObject *handle;
-
-    if (!PyArg_ParseTuple(arguments, "O!kO&p", types.segment, &where, &offset, convert_size, &size,
-                          &missed) ||
-        !(handle = (BlockObject *)PyType_GenericAlloc(types.block, 0)))
-        return NULL;
-    Stack *stack = stack_of_caller();
-    runtime_lock();
-    HeapStatus status =
-        heap_take_at(&heap, self->arena, &where->segment, offset, size, &handle->block);
-    core_record_take(handle->block, stack);
-    core_count(self->arena->account, COUNT_MISSES, handle->block && missed);
+    if (core_record_take(handle->block, this_thread, stack, false))
+        core_count(handle->block->arena->account, COUNT_MISSES, missed);
     runtime_unlock();
     if (handle->block)
         return (PyObject *)handle;
@@ -81,53 +58,108 @@ static PyObject *arena_take_at(ArenaObject *self, PyObject *arguments)
     return status == HEAP_NO_HOST_MEMORY ? PyErr_NoMemory() : Py_NewRef(Py_None);
 }
 
-static PyObject *arena_retire_into(ArenaObject *self, PyObject *arguments)
+static PyObject *arena_take(ArenaObject *self, PyObject *arguments)
 {
-    ArenaObject *heir, *heir_of_covered = NULL;
+    Want want = {0};
+    Filter filter;
+    int missed;
+    BlockObject *handle;
 
-    if (!PyArg_ParseTuple(arguments, "O!|O!", types.arena, &heir, types.arena, &heir_of_covered))
+    if (!PyArg_ParseTuple(arguments, "O&pbkO&p", convert_size, &want.size, &want.size_class,
+                          &want.limit_waste, &want.effort, convert_filter, &filter, &missed) ||
+        !(handle = (BlockObject *)PyType_GenericAlloc(types.block, 0)))
         return NULL;
-    heir_of_covered = heir_of_covered ? heir_of_covered : heir;
-    if (heir->owner != self->owner || heir_of_covered->owner != self->owner)
+    Stack *stack = stack_of_caller();
+    runtime_lock();
+    handle->block = heap_take(&heap, self->arena, want.size_class, want.size, want.limit_waste);
+    filter.blocks.own = self->arena;
+    HeapStatus status =
+        handle->block ? HEAP_OK : reuse_any(self->arena, want, filter, &handle->block);
+    return hand_out(handle, status, stack, missed);
+}
+
+static PyObject *arena_take_at(ArenaObject *self, PyObject *arguments)
+{
+    SegmentObject *where;
+    uint64_t offset, size;
+    Filter filter;
+    int missed;
+    BlockObject *handle;
+
+    if (!PyArg_ParseTuple(arguments, "O!kO&O&p", types.segment, &where, &offset, convert_size,
+                          &size, convert_filter, &filter, &missed) ||
+        !(handle = (BlockObject *)PyType_GenericAlloc(types.block, 0)))
+        return NULL;
+    Stack *stack = stack_of_caller();
+    runtime_lock();
+    filter.blocks.own = self->arena;
+    HeapStatus status = heap_take_at(&heap, self->arena, &where->segment, offset, size,
+                                     &filter.blocks, &handle->block);
+    return hand_out(handle, status, stack, missed);
+}
+
+static PyObject *arena_retire_into(ArenaObject *self, PyObject *argument)
+{
+    ArenaObject *heir = (ArenaObject *)argument;
+
+    if (!Py_IS_TYPE(argument, types.arena) || heir->owner != self->owner)
         return PyErr_Format(PyExc_ValueError, "an arena's heir is an arena of the same pool");
     runtime_lock();
-    Arena *successor = arena_heir(heir->arena), *other = arena_heir(heir_of_covered->arena);
-    if (!self->arena->successor && successor != self->arena && other != self->arena)
-        arena_retire(&heap, self->arena, other, successor);
+    if (!self->arena->successor && arena_heir(heir->arena) != self->arena)
+        arena_retire(&heap, self->arena, arena_heir(heir->arena));
     runtime_unlock();
     Py_RETURN_NONE;
 }
 
-static PyObject *arena_cover(ArenaObject *self, PyObject *argument)
+static PyObject *arena_has_passed(ArenaObject *self, PyObject *arguments)
 {
-    Epoch epoch;
+    Epoch born, freed_at;
 
-    if (!PyArg_Parse(argument, "k", &epoch))
+    if (!PyArg_ParseTuple(arguments, "kk", &born, &freed_at))
         return NULL;
     runtime_lock();
-    self->arena->covered = epoch;
+    const Stream *stream = arena_heir(self->arena)->stream;
+    bool passed = has_passed(self->owner->core.device, stream, NULL, born, freed_at);
     runtime_unlock();
-    Py_RETURN_NONE;
+    return PyBool_FromLong(passed);
+}
+
+static PyObject *arena_credit(ArenaObject *self, PyObject *argument)
+{
+    uint64_t size;
+
+    if (!convert_size(argument, &size))
+        return NULL;
+    runtime_lock();
+    uint64_t credit = core_credit(self->arena, size);
+    runtime_unlock();
+    return PyLong_FromUnsignedLong(credit);
 }
 
 static PyObject *arena_get_retired(ArenaObject *self, void *UNUSED(closure))
 {
-    runtime_lock();
-    bool retired = self->arena->successor;
-    runtime_unlock();
-    return PyBool_FromLong(retired);
+    return PyBool_FromLong(LOAD(self->arena->successor) != NULL);
+}
+
+static PyObject *arena_get_is_new(ArenaObject *self, void *UNUSED(closure))
+{
+    return PyBool_FromLong(self->arena->kind == ARENA_STREAM && !LOAD(self->arena->model));
 }
 
 static PyMethodDef arena_methods[] = {
     {"take", (PyCFunction)arena_take, METH_VARARGS, NULL},
     {"take_at", (PyCFunction)arena_take_at, METH_VARARGS, NULL},
-    {"retire_into", (PyCFunction)arena_retire_into, METH_VARARGS, NULL},
-    {"cover", (PyCFunction)arena_cover, METH_O, NULL},
+    {"retire_into", (PyCFunction)arena_retire_into, METH_O, NULL},
+    {"credit", (PyCFunction)arena_credit, METH_O, NULL},
+    {"has_passed", (PyCFunction)arena_has_passed, METH_VARARGS, NULL},
     {NULL},
 };
 
-static PyGetSetDef arena_properties[] = {{"retired", (getter)arena_get_retired, NULL, NULL, NULL},
-                                         {NULL}};
+static PyGetSetDef arena_properties[] = {
+    {"retired", (getter)arena_get_retired, NULL, NULL, NULL},
+    {"is_new", (getter)arena_get_is_new, NULL, NULL, NULL},
+    {NULL},
+};
 
 static PyType_Slot arena_slots[] = {
     {Py_tp_new, arena_object_new},
@@ -138,27 +170,3 @@ static PyType_Slot arena_slots[] = {
 };
 
 PyType_Spec arena_spec = {"allocator._core.Arena", sizeof(ArenaObject), 0, FINAL_TYPE, arena_slots};
-
-static PyObject *collect_freeing_streams(PyObject *UNUSED(module), PyObject *set)
-{
-    for (;;) {
-        runtime_lock();
-        Link *link = heap.freed_into.next;
-        bool none_left = link == &heap.freed_into;
-        int64_t key = none_left ? 0 : OWNER_OF(Arena, freed_into, link)->stream;
-        if (!none_left)
-            ring_remove(link);
-        runtime_unlock();
-        if (none_left)
-            Py_RETURN_NONE;
-
-        PyObject *stream = PyLong_FromLong(key);
-        int status = stream ? PySet_Add(set, stream) : -1;
-        Py_XDECREF(stream);
-        if (status < 0)
-            return NULL;
-    }
-}
-
-PyMethodDef arena_functions[] = {{"collect_freeing_streams", collect_freeing_streams, METH_O, NULL},
-                                 {NULL}};

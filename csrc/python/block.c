@@ -4,16 +4,15 @@
  * The second, and one that was lent, is lost rather than freed early; `PoolCore.salvage` finds it
  * again once that is safe.
  */
+#include "../runtime/fences.h"
 #include "python.h"
-
-static Block *take_from(BlockObject *self)
-{
-    return __atomic_exchange_n(&self->block, NULL, __ATOMIC_ACQ_REL);
-}
 
 Block *block_claim(PyObject *object)
 {
-    Block *block = Py_IS_TYPE(object, types.block) ? take_from((BlockObject *)object) : NULL;
+    Block *block =
+        Py_IS_TYPE(object, types.block)
+            ? __atomic_exchange_n(&((BlockObject *)object)->block, NULL, __ATOMIC_ACQ_REL)
+            : NULL;
 
     if (!block)
         PyErr_Format(PyExc_TypeError, "expected a Block that has not been handed on");
@@ -23,13 +22,14 @@ Block *block_claim(PyObject *object)
 static void block_dealloc(BlockObject *self)
 {
     runtime_lock();
-    bool is_live = self->block && self->block->state == BLOCK_ALLOCATED;
-    if (is_live)
+    if (self->block)
         core_log_block(self->block, ACTION_FREE_REQUESTED, NULL);
-    if (is_live && !self->is_lent)
+    if (self->block && !self->is_lent)
         core_return(self->block);
     else if (self->block)
         heap_defer(&heap, self->block, BLOCK_LOST);
+    deferred_lose(self->deferred);
+    deferred_let_go(self->deferred);
     runtime_unlock();
     object_free(self);
 }
@@ -37,11 +37,49 @@ static void block_dealloc(BlockObject *self)
 static PyObject *block_release(BlockObject *self, PyObject *UNUSED(nothing))
 {
     runtime_lock();
-    Block *block = take_from(self);
-    if (block)
-        core_return(block);
+    deferred_let_go(self->deferred);
+    self->deferred = NULL;
     runtime_unlock();
     Py_RETURN_NONE;
+}
+
+/* The stream is marked at once, so that the block does not wait for its later work. */
+static PyObject *block_hold(BlockObject *self, PyObject *arguments)
+{
+    Place place;
+    int may_ask;
+
+    if (!PyArg_ParseTuple(arguments, "O&p", convert_place, &place, &may_ask))
+        return NULL;
+    runtime_lock();
+    Stream *stream = may_ask ? stream_at(&place) : stream_find(place.device, place.stream);
+    if (!stream || (stream->kind == KIND_EXTERNAL && !may_ask))
+        stream = stream_get(place.device, ANY_STREAM);
+    deferred_hold(self->deferred, stream, heap.now);
+    if (may_ask && stream)
+        fence_run(&(Fence){.scope = ASK_MARK, .device = place.device, .own = stream});
+    runtime_unlock();
+    Py_RETURN_NONE;
+}
+
+PyObject *record_use_and_unlock(Block *block, Place place, PyObject *keeper)
+{
+    int added = block ? block_record_use(block, place, keeper) : 0;
+
+    if (added > 0)
+        Py_INCREF(keeper);
+    runtime_unlock();
+    return added < 0 ? PyErr_NoMemory() : Py_NewRef(Py_None);
+}
+
+static PyObject *block_record(BlockObject *self, PyObject *argument)
+{
+    Place place;
+
+    if (!convert_place(argument, &place))
+        return NULL;
+    runtime_lock();
+    return record_use_and_unlock(self->block, place, Py_None);
 }
 
 /* Consumes the uses, and the references to their keepers. */
@@ -58,20 +96,6 @@ static PyObject *uses_to_list(StreamUse *use)
         host_free(use);
     }
     return list;
-}
-
-static PyObject *block_defer(BlockObject *self, PyObject *UNUSED(nothing))
-{
-    StreamUse *uses = NULL;
-
-    runtime_lock();
-    if (self->block && self->block->state == BLOCK_ALLOCATED) {
-        core_log_block(self->block, ACTION_FREE_REQUESTED, self->block->stack);
-        heap_defer(&heap, self->block, BLOCK_PENDING);
-        uses = self->block->streams;
-    }
-    runtime_unlock();
-    return uses_to_list(uses);
 }
 
 static PyObject *block_lend(BlockObject *self, PyObject *UNUSED(nothing))
@@ -92,7 +116,8 @@ static PyGetSetDef block_properties[] = {{"address", (getter)block_get_address, 
                                          {NULL}};
 
 static PyMethodDef block_methods[] = {
-    {"defer", (PyCFunction)block_defer, METH_NOARGS, NULL},
+    {"hold", (PyCFunction)block_hold, METH_VARARGS, NULL},
+    {"record_use", (PyCFunction)block_record, METH_O, NULL},
     {"lend", (PyCFunction)block_lend, METH_NOARGS, NULL},
     {"release", (PyCFunction)block_release, METH_NOARGS, NULL},
     {NULL},
@@ -116,7 +141,8 @@ static PyObject *next_deferred_free(PyObject *UNUSED(module), PyObject *UNUSED(n
     if (!handle)
         return NULL;
     runtime_lock();
-    Block *block = handle->block = deferred_pop(&entry) ? entry.block : NULL;
+    handle->deferred = deferred_pop(&entry) ? entry.deferred : NULL;
+    const Block *block = handle->deferred ? handle->deferred->block : NULL;
     uint64_t own_capture = block ? block->arena->capture : 0;
     StreamUse *uses = block ? block->streams : NULL;
     runtime_unlock();
@@ -146,11 +172,7 @@ static PyObject *record_use_at(PyObject *UNUSED(module), PyObject *arguments)
         return NULL;
     runtime_lock();
     heap_visit_addresses(&heap, &address, 1, note_if_allocated, &block);
-    int added = block ? block_record_use(block, place, keeper) : 0;
-    if (added > 0)
-        Py_INCREF(keeper);
-    runtime_unlock();
-    return added < 0 ? PyErr_NoMemory() : Py_NewRef(Py_None);
+    return record_use_and_unlock(block, place, keeper);
 }
 
 PyMethodDef block_functions[] = {

@@ -19,6 +19,7 @@ static PyObject *set_capture_open(PyObject *UNUSED(module), PyObject *arguments)
         return NULL;
     Stack *stack = stack_of_caller();
     runtime_lock();
+    thread_get(place.device); /* so that `current_streams` knows the thread to be alive */
     bool done = (open ? capture_open : capture_close)(place, stack);
     stack_release(stack);
     runtime_unlock();

@@ -4,7 +4,7 @@
 
 typedef struct ScopeObject {
     PyObject_HEAD
-    PoolObject *pool, *instead_of;
+    RoutesObject *pool, *instead_of;
     struct ScopeObject *outer; /* under the runtime's lock */
     int64_t thread;
     char open;
@@ -39,7 +39,7 @@ static ScopeObject *step_out(ScopeObject *scope)
     return outer;
 }
 
-PoolObject *pool_in_context(PoolObject *pool)
+RoutesObject *pool_in_context(RoutesObject *pool)
 {
     PyObject *innermost;
 
@@ -76,7 +76,7 @@ void scope_note(void)
     Py_XDECREF(innermost);
 }
 
-PoolObject *pool_as_noted(PoolObject *pool)
+RoutesObject *pool_as_noted(RoutesObject *pool)
 {
     const PyThreadState *state = noted.open_scopes ? PyGILState_GetThisThreadState() : NULL;
 
@@ -111,12 +111,13 @@ static PyObject *scope_new(PyTypeObject *type, PyObject *arguments, PyObject *UN
 {
     PyObject *pool, *instead_of, *outer;
 
-    if (!PyArg_ParseTuple(arguments, "O!O!O", types.pool, &pool, types.pool, &instead_of, &outer))
+    if (!PyArg_ParseTuple(arguments, "O!O!O", types.routes, &pool, types.routes, &instead_of,
+                          &outer))
         return NULL;
     ScopeObject *self = (ScopeObject *)type->tp_alloc(type, 0);
     if (self) {
-        self->pool = (PoolObject *)Py_NewRef(pool);
-        self->instead_of = (PoolObject *)Py_NewRef(instead_of);
+        self->pool = (RoutesObject *)Py_NewRef(pool);
+        self->instead_of = (RoutesObject *)Py_NewRef(instead_of);
         self->outer = Py_IS_TYPE(outer, type) ? (ScopeObject *)Py_NewRef(outer) : NULL;
         self->thread = thread_serial();
         self->open = true;

@@ -24,21 +24,30 @@ static void core_dealloc(CoreObject *self)
 {
     runtime_lock();
     account_destroy(&heap, &self->core.account);
+    model_destroy(self->core.model);
     runtime_unlock();
     Py_XDECREF(self->parent);
     object_free(self);
 }
 
-static PyObject *core_salvage(CoreObject *self, PyObject *arguments)
+static PyObject *core_get_unowned(CoreObject *self, PyObject *until_sync)
+{
+    runtime_lock();
+    Arena *arena = core_unowned(&self->core.account, until_sync == Py_True);
+    if (arena)
+        arena->references++;
+    runtime_unlock();
+    return arena_wrap(self, arena);
+}
+
+static PyObject *core_salvage(CoreObject *self, PyObject *argument)
 {
     Account *account = &self->core.account;
-    ArenaObject *heir;
 
-    if (!PyArg_ParseTuple(arguments, "O!", types.arena, &heir))
-        return NULL;
-    if (heir->owner != self)
-        return PyErr_Format(PyExc_ValueError, "that arena is another pool's");
+    if (!Py_IS_TYPE(argument, types.arena) || ((ArenaObject *)argument)->owner != self)
+        return PyErr_Format(PyExc_ValueError, "expected an arena of the same pool");
     runtime_lock();
+    Arena *heir = ((ArenaObject *)argument)->arena;
     for (Segment *segment = account->segments; segment && account->lost_blocks;
          segment = segment->next) {
         for (Block *block = segment->first; block;) {
@@ -47,7 +56,7 @@ static PyObject *core_salvage(CoreObject *self, PyObject *arguments)
                 continue;
             }
             Block *before = block->prev; /* outlives a merge, unlike the block itself */
-            heap_redirect(&heap, block, heir->arena);
+            heap_redirect(&heap, block, heir);
             core_return(block);
             block = before ? before : segment->first;
         }
@@ -80,16 +89,26 @@ static PyObject *core_forget_sizes(CoreObject *self, PyObject *UNUSED(nothing))
     Py_RETURN_NONE;
 }
 
-static PyObject *core_is_change(CoreObject *self, PyObject *argument)
+static PyObject *core_start_over(CoreObject *self, PyObject *UNUSED(nothing))
+{
+    runtime_lock();
+    self->core.account.peak_demand = self->core.start_over_below = 0;
+    model_empty(self->core.model);
+    runtime_unlock();
+    return core_forget_sizes(self, NULL);
+}
+
+static PyObject *core_changes(CoreObject *self, PyObject *argument)
 {
     uint64_t size;
 
     if (!convert_size(argument, &size))
         return NULL;
     runtime_lock();
-    bool is_change = heap_is_change(&self->core.account, size);
+    bool is_new_size = heap_is_new_size(&self->core.account, heap_round(size));
+    bool is_new_peak = heap_is_new_peak(&self->core.account, heap_round(size));
     runtime_unlock();
-    return PyBool_FromLong(is_change);
+    return Py_BuildValue("NN", PyBool_FromLong(is_new_size), PyBool_FromLong(is_new_peak));
 }
 
 static PyObject *core_note_change(CoreObject *self, PyObject *UNUSED(nothing))
@@ -174,6 +193,14 @@ static int core_set_figure(CoreObject *self, PyObject *value, void *offset)
     return 0;
 }
 
+static PyObject *core_get_floor(CoreObject *self, void *UNUSED(closure))
+{
+    runtime_lock();
+    uint64_t floor = model_bytes(self->core.model);
+    runtime_unlock();
+    return PyLong_FromUnsignedLong(floor);
+}
+
 static PyObject *core_get_paused(CoreObject *self, void *UNUSED(closure))
 {
     return PyBool_FromLong(LOAD(self->core.account.paused_parent) != NULL);
@@ -208,10 +235,12 @@ static PyObject *core_set_reserve(CoreObject *self, PyObject *arguments)
 }
 
 static PyMethodDef core_methods[] = {
-    {"salvage", (PyCFunction)core_salvage, METH_VARARGS, NULL},
+    {"unowned", (PyCFunction)core_get_unowned, METH_O, NULL},
+    {"salvage", (PyCFunction)core_salvage, METH_O, NULL},
     {"restart_window", (PyCFunction)core_restart_window, METH_O, NULL},
     {"forget_sizes", (PyCFunction)core_forget_sizes, METH_NOARGS, NULL},
-    {"is_change", (PyCFunction)core_is_change, METH_O, NULL},
+    {"start_over", (PyCFunction)core_start_over, METH_NOARGS, NULL},
+    {"changes", (PyCFunction)core_changes, METH_O, NULL},
     {"note_change", (PyCFunction)core_note_change, METH_NOARGS, NULL},
     {"limit_waste", (PyCFunction)core_limit_waste, METH_VARARGS, NULL},
     {"count", (PyCFunction)core_add_count, METH_VARARGS, NULL},
@@ -231,14 +260,17 @@ static PyGetSetDef core_properties[] = {
     FIGURE("served", account.totals.served, NULL),
     FIGURE("lost_blocks", account.lost_blocks, NULL),
     FIGURE("changed_at", account.changed_at, NULL),
-    FIGURE("changed_after", account.changed_after, NULL),
-    FIGURE("peak_demand", account.peak_demand, core_set_figure),
+    FIGURE("peak_demand", account.peak_demand, NULL),
+    FIGURE("misses", counts[COUNT_MISSES], NULL),
+    FIGURE("padding", account.padding, NULL),
+    FIGURE("start_over_below", start_over_below, core_set_figure),
     FIGURE("max_idle", max_idle, core_set_figure),
     FIGURE("look_again_in", look_again_in, core_set_figure),
     TOTAL("allocated", bytes[USE_ALLOCATED]),
     TOTAL("cached", bytes[USE_CACHED]),
     TOTAL("pending", bytes[USE_PENDING]),
     TOTAL("idle", idle),
+    {"floor", (getter)core_get_floor, NULL, NULL, NULL},
     {"paused", (getter)core_get_paused, NULL, NULL, NULL},
     {"paused_bytes", (getter)core_get_paused_bytes, NULL, NULL, NULL},
     {"reserved", (getter)core_get_reserved, NULL, NULL, NULL},

@@ -5,7 +5,7 @@
 static PyObject *check_status;
 
 /* The simulated driver may raise rather than return a status. */
-static bool succeeded(int status)
+bool check_driver(int status)
 {
     if (status && !PyErr_Occurred())
         Py_XDECREF(PyObject_CallFunction(check_status, "i", status));
@@ -43,41 +43,8 @@ static PyObject *capture_info(PyObject *UNUSED(module), PyObject *arguments)
     if (!PyArg_ParseTuple(arguments, "n|p", &stream, &with_graph) || !require_driver())
         return NULL;
     int status = driver_capture(stream, &capture, with_graph ? &graph : NULL);
-    return succeeded(status == NO_CONTEXT ? 0 : status) ? Py_BuildValue("kn", capture, graph)
-                                                        : NULL;
-}
-
-static PyObject *blocking_stream_captures(PyObject *UNUSED(module), PyObject *UNUSED(nothing))
-{
-    enum { CAPTURE_IMPLICIT = 906 };
-    int state;
-
-    if (!require_driver())
-        return NULL;
-    int status = driver.is_capturing(STREAM_LEGACY, &state);
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(status == CAPTURE_IMPLICIT);
-}
-
-/* It keeps the GIL, which would cost a whole switch interval to get back from a busy thread. */
-static PyObject *is_finished(int (*query)(intptr_t), PyObject *argument)
-{
-    enum { NOT_READY = 600 };
-    intptr_t handle;
-
-    if (!PyArg_Parse(argument, "n", &handle) || !require_driver())
-        return NULL;
-    int status = query(handle);
-    return succeeded(status == NOT_READY ? 0 : status) ? PyBool_FromLong(!status) : NULL;
-}
-
-static PyObject *event_is_done(PyObject *UNUSED(module), PyObject *event)
-{
-    return is_finished(driver.query_event, event);
-}
-
-static PyObject *stream_is_idle(PyObject *UNUSED(module), PyObject *stream)
-{
-    return is_finished(driver.query_stream, stream);
+    return check_driver(status == NO_CONTEXT ? 0 : status) ? Py_BuildValue("kn", capture, graph)
+                                                           : NULL;
 }
 
 static PyObject *get_thread_serial(PyObject *UNUSED(module), PyObject *UNUSED(nothing))
@@ -88,9 +55,6 @@ static PyObject *get_thread_serial(PyObject *UNUSED(module), PyObject *UNUSED(no
 PyMethodDef driver_functions[] = {
     {"bind_driver", bind_driver, METH_VARARGS, NULL},
     {"capture_info", capture_info, METH_VARARGS, NULL},
-    {"blocking_stream_captures", blocking_stream_captures, METH_NOARGS, NULL},
-    {"event_is_done", event_is_done, METH_O, NULL},
-    {"stream_is_idle", stream_is_idle, METH_O, NULL},
     {"thread_serial", get_thread_serial, METH_NOARGS, NULL},
     {NULL},
 };
@@ -235,7 +199,7 @@ static PyObject *guard_exit(GuardObject *self, PyObject *const *UNUSED(error), P
 
     if (self->lock)
         lock_release(self->lock);
-    return succeeded(status) ? Py_NewRef(Py_None) : NULL;
+    return check_driver(status) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *guard_enter(GuardObject *self, PyObject *UNUSED(nothing))
@@ -243,7 +207,7 @@ static PyObject *guard_enter(GuardObject *self, PyObject *UNUSED(nothing))
     if (self->lock && !lock_acquire(self->lock, -1))
         return NULL;
     thread_calls_cuda = true;
-    if (succeeded(driver_enter(self->device, &self->state)))
+    if (check_driver(driver_enter(self->device, &self->state)))
         Py_RETURN_NONE;
     return guard_exit(self, NULL, 0);
 }

@@ -6,10 +6,9 @@
  */
 #include "python.h"
 
-bool dormant;
+bool dormant, events_scheduled;
 _Thread_local bool thread_calls_cuda;
 static PyObject *handler;
-static bool scheduled;
 
 void call_from_destructor(PyObject *callback, const char *format, ...)
 {
@@ -37,18 +36,19 @@ static void abandon_own_frees(void)
 
 static int process_on_main_thread(void *UNUSED(nothing))
 {
-    STORE(scheduled, false);
+    STORE(events_scheduled, false);
     if (python_reachable())
-        call_from_destructor(handler, "(O)", Py_None);
+        call_from_destructor(handler, "(i)", -1);
     return 0;
 }
 
 void events_process_later(void)
 {
     abandon_own_frees();
-    if (handler && python_reachable() && !__atomic_exchange_n(&scheduled, true, __ATOMIC_RELAXED) &&
+    if (handler && python_reachable() &&
+        !__atomic_exchange_n(&events_scheduled, true, __ATOMIC_RELAXED) &&
         Py_AddPendingCall(process_on_main_thread, NULL) < 0)
-        STORE(scheduled, false);
+        STORE(events_scheduled, false);
 }
 
 void events_process(int device)

@@ -97,7 +97,7 @@ static void copy_segment(Dump *dump, Py_ssize_t owner, const Segment *segment)
     for (const Block *block = segment->first; block; block = block->next) {
         bool busy = block->state != BLOCK_FREE;
         ADD_ROW(&dump->blocks, segment->serial, block->offset, block->size, block->state,
-                block->arena->kind, block->arena->stream, busy ? block->requested : 0,
+                block->arena->kind, arena_key(block->arena), busy ? block->requested : 0,
                 keep_stack(dump, busy ? block->stack : NULL), block->arena->capture);
     }
 }

@@ -38,19 +38,18 @@ static void page_dealloc(PageObject *self)
 static PyObject *page_add_to(PageObject *self, PyObject *arguments)
 {
     ArenaObject *target;
-    Epoch freed_at;
     PageObject *moved = NULL;
-    BlockFilter filter = {0};
+    Filter filter = {.reach = REACH_NONE};
     HeapStatus status = HEAP_REFUSED;
 
-    if (!PyArg_ParseTuple(arguments, "O!k|O!O&", types.arena, &target, &freed_at, types.page,
-                          &moved, convert_filter, &filter))
+    if (!PyArg_ParseTuple(arguments, "O!|O!O&", types.arena, &target, types.page, &moved,
+                          convert_filter, &filter))
         return NULL;
     Account *account = &target->owner->core.account;
     runtime_lock();
     if (self->segment->segment.account == account)
         status = page_add(&heap, &self->page, &self->segment->segment, arena_heir(target->arena),
-                          freed_at, moved ? &moved->page : NULL, &filter);
+                          moved ? &moved->page : NULL, &filter.blocks);
     if (status == HEAP_OK) {
         Py_INCREF(self);
         if (moved)
@@ -66,12 +65,12 @@ static PyObject *page_add_to(PageObject *self, PyObject *arguments)
 
 static PyObject *page_take_out(PageObject *self, PyObject *argument)
 {
-    BlockFilter filter;
+    Filter filter;
 
     if (!convert_filter(argument, &filter))
         return NULL;
     runtime_lock();
-    HeapStatus status = page_remove(&heap, &self->page, &filter);
+    HeapStatus status = page_remove(&heap, &self->page, &filter.blocks);
     if (status == HEAP_OK) {
         log_page(self, ACTION_SEGMENT_UNMAP);
         core_count(self->segment->segment.account, COUNT_DEVICE_FREES, 1);

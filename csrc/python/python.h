@@ -10,8 +10,9 @@
 #include <Python.h>
 #include <structmember.h>
 
-#include "../runtime/deferred.h"
 #include "../runtime/pool.h"
+#include "../runtime/reuse.h"
+#include "../runtime/tracking.h"
 #include "../runtime/uses.h"
 
 #define UNUSED(name) name __attribute__((unused))
@@ -55,21 +56,22 @@ typedef struct {
 
 typedef struct {
     PyObject_HEAD
-    Block *block; /* NULL once it has been handed on or released */
-    bool is_lent; /* the program may have queued work on it that nothing orders */
+    Block *block;       /* an allocated one, until it is handed on */
+    Deferred *deferred; /* or a dropped one, until it is released */
+    bool is_lent;       /* the program may have queued work on it that nothing orders */
 } BlockObject;
 
 typedef struct {
     PyObject_HEAD
     PyObject *serve; /* the slow path */
-    Pool pool;
-} PoolObject;
+    Routes routes;
+} RoutesObject;
 
 /* values.c: arguments and results. The converters are for "O&". */
 
 typedef struct {
-    PyTypeObject *core, *arena, *segment, *page, *block, *pool, *scope, *lock, *guard, *malloc,
-        *stream_method, *watcher, *uses;
+    PyTypeObject *core, *arena, *segment, *page, *block, *routes, *scope, *lock, *guard, *malloc,
+        *stream_method, *watcher, *uses, *pinned;
 } Types;
 extern Types types;
 
@@ -120,6 +122,7 @@ void stack_drop(Stack *);
 /* events.c: getting the slow path to run after a free. */
 
 extern bool dormant; /* in a forked child: frees must reach neither Python nor the driver */
+extern bool events_scheduled; /* for the main thread, which may be busy for long */
 extern _Thread_local bool thread_calls_cuda;
 extern PyMethodDef event_functions[];
 
@@ -144,15 +147,23 @@ static inline void python_free(Block *block, const Place *place)
         stacks_collect();
 }
 
-/* driver.c, captures.c, block.c, core.c, search.c, arena.c, segment.c, page.c, pool.c, inspect.c,
- * uses.c */
+/* driver.c, streams.c, captures.c, block.c, arena.c, core.c, search.c, segment.c, page.c, routes.c,
+ * inspect.c, uses.c */
 
 extern PyMethodDef driver_functions[], capture_functions[], block_functions[], search_functions[],
-    arena_functions[], inspect_functions[];
+    stream_functions[], inspect_functions[];
 extern PyType_Spec lock_spec, guard_spec, block_spec, core_spec, arena_spec, segment_spec,
-    page_spec, pool_spec, uses_spec;
+    page_spec, routes_spec, uses_spec;
 /* False, with an error set, if CUDA has not been started. */
 bool require_driver(void);
+/* False, with an error set, unless the driver's status is 0. */
+bool check_driver(int status);
+/* Tells the runtime how to wait for other threads, and how to hear of a thread's end. */
+void streams_bind(void);
+/* A handle that takes over a reference to the arena. NULL raises MemoryError. */
+PyObject *arena_wrap(CoreObject *, Arena *);
+/* `block_record_use` for a caller with the GIL and the lock, which it lets go of. */
+PyObject *record_use_and_unlock(Block *, Place, PyObject *keeper);
 /* Takes a Block object's block from it. NULL, with an error set, if it has none to give. */
 Block *block_claim(PyObject *);
 
@@ -162,9 +173,9 @@ extern PyType_Spec scope_spec;
 extern PyObject *scope_variable;
 extern PyMethodDef context_functions[];
 /* The pool that serves the caller in place of this one. A borrowed reference. */
-PoolObject *pool_in_context(PoolObject *);
+RoutesObject *pool_in_context(RoutesObject *);
 /* The same without the GIL. NULL if the thread has switched tasks since its last `scope_note`. */
-PoolObject *pool_as_noted(PoolObject *);
+RoutesObject *pool_as_noted(RoutesObject *);
 void scope_note(void);
 
 #endif

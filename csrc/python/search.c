@@ -4,18 +4,16 @@
 static PyObject *find_room(PyObject *UNUSED(module), PyObject *arguments)
 {
     CoreObject *owner;
-    Want want;
-    BlockFilter filter;
+    Want want = {0};
+    Filter filter;
     Rows gaps = {0};
     uint64_t room_after = 0;
 
-    if (!PyArg_ParseTuple(arguments, "O!(O&ibkk)O&", types.core, &owner, convert_size, &want.size,
-                          &want.size_class, &want.thrifty, &want.room_after, &want.effort,
-                          convert_filter, &filter))
+    if (!PyArg_ParseTuple(arguments, "O!O&pkO&", types.core, &owner, convert_size, &want.size,
+                          &want.size_class, &want.effort, convert_filter, &filter))
         return NULL;
-    want.size_class = want.size_class ? CLASS_LARGE : CLASS_SMALL;
     runtime_lock();
-    Fit fit = heap_find(&heap, &owner->core.account, &want, &filter);
+    Fit fit = heap_find(&heap, &owner->core.account, &want, &filter.blocks);
     PyObject *segment = fit.first ? Py_NewRef(SEGMENT_OBJECT(fit.first->segment)) : NULL;
     uint64_t end = fit.offset + want.size;
     for (const Block *block = fit.first; block && block->offset < end; block = block->next) {
@@ -40,41 +38,21 @@ static bool add_run(Run run, void *total)
 static PyObject *bytes_within(PyObject *UNUSED(module), PyObject *arguments)
 {
     CoreObject *owner;
-    BlockFilter filter;
+    Filter filter;
     uint64_t total = 0;
 
     if (!PyArg_ParseTuple(arguments, "O!O&", types.core, &owner, convert_filter, &filter))
         return NULL;
     runtime_lock();
     for (SizeClass size_class = 0; size_class < CLASS_COUNT; size_class++)
-        heap_visit_runs(&heap, &owner->core.account, size_class, &filter, add_run, &total);
-    runtime_unlock();
-    return PyLong_FromUnsignedLong(total);
-}
-
-static bool add_extent(IdleExtent idle, void *total)
-{
-    *(uint64_t *)total += idle.extent->size;
-    return true;
-}
-
-static PyObject *idle_bytes(PyObject *UNUSED(module), PyObject *arguments)
-{
-    CoreObject *owner;
-    BlockFilter filter;
-    uint64_t total = 0;
-
-    if (!PyArg_ParseTuple(arguments, "O!O&", types.core, &owner, convert_filter, &filter))
-        return NULL;
-    runtime_lock();
-    heap_visit_idle(&heap, &owner->core.account, &filter, SIZE_MAX, add_extent, &total);
+        heap_visit_runs(&heap, &owner->core.account, size_class, &filter.blocks, add_run, &total);
     runtime_unlock();
     return PyLong_FromUnsignedLong(total);
 }
 
 typedef struct {
     PyObject *handle;
-    uint64_t address, size, freed_at, free_around;
+    uint64_t address, size, born, freed_at;
 } IdleRow;
 
 typedef struct {
@@ -95,7 +73,7 @@ static bool list_extent(IdleExtent idle, void *context)
     if ((listing->failed = !row))
         return false;
     *row = (IdleRow){Py_NewRef(handle), extent->segment->address + extent->offset, extent->size,
-                     idle.freed_at, idle.free_around};
+                     idle.born, idle.freed_at};
     listing->bytes += extent->size;
     return listing->bytes < listing->goal || listing->rows.count < listing->effort;
 }
@@ -107,7 +85,7 @@ static PyObject *listing_to_list(Listing *listing)
     for (size_t i = 0; i < listing->rows.count; i++) {
         IdleRow row = ((IdleRow *)listing->rows.items)[i];
         if (list && !list_append_new(list, Py_BuildValue("Okkkk", row.handle, row.address, row.size,
-                                                         row.freed_at, row.free_around)))
+                                                         row.born, row.freed_at)))
             Py_CLEAR(list);
         Py_DECREF(row.handle);
     }
@@ -118,14 +96,15 @@ static PyObject *listing_to_list(Listing *listing)
 static PyObject *idle_extents(PyObject *UNUSED(module), PyObject *arguments)
 {
     CoreObject *owner;
-    BlockFilter filter;
+    Filter filter;
     Listing listing = {0};
 
     if (!PyArg_ParseTuple(arguments, "O!O&kk", types.core, &owner, convert_filter, &filter,
                           &listing.goal, &listing.effort))
         return NULL;
     runtime_lock();
-    heap_visit_idle(&heap, &owner->core.account, &filter, listing.effort, list_extent, &listing);
+    heap_visit_idle(&heap, &owner->core.account, &filter.blocks, listing.effort, list_extent,
+                    &listing);
     runtime_unlock();
     return listing_to_list(&listing);
 }
@@ -133,12 +112,12 @@ static PyObject *idle_extents(PyObject *UNUSED(module), PyObject *arguments)
 static PyObject *all_extents(PyObject *UNUSED(module), PyObject *arguments)
 {
     CoreObject *owner;
-    BlockFilter filter;
+    Filter filter;
     Listing listing = {.goal = HEAP_NEVER};
 
     if (!PyArg_ParseTuple(arguments, "O!|O&", types.core, &owner, convert_filter, &filter))
         return NULL;
-    const BlockFilter *given = PyTuple_GET_SIZE(arguments) > 1 ? &filter : NULL;
+    const BlockFilter *given = PyTuple_GET_SIZE(arguments) > 1 ? &filter.blocks : NULL;
     runtime_lock();
     heap_visit_extents(&heap, &owner->core.account, given, list_extent, &listing);
     runtime_unlock();
@@ -175,7 +154,6 @@ static PyObject *contents(PyObject *UNUSED(module), PyObject *handle)
 PyMethodDef search_functions[] = {
     {"find_room", find_room, METH_VARARGS, NULL},
     {"bytes_within", bytes_within, METH_VARARGS, NULL},
-    {"idle_bytes", idle_bytes, METH_VARARGS, NULL},
     {"all_extents", all_extents, METH_VARARGS, NULL},
     {"contents", contents, METH_O, NULL},
     {"idle_extents", idle_extents, METH_VARARGS, NULL},

@@ -37,18 +37,22 @@ static PyObject *segment_add_to(SegmentObject *self, PyObject *arguments)
 {
     ArenaObject *target;
     int untouched = false;
+    uint64_t padding = 0;
     HeapStatus status = HEAP_REFUSED;
 
-    if (!PyArg_ParseTuple(arguments, "O!|p", types.arena, &target, &untouched))
+    if (!PyArg_ParseTuple(arguments, "O!|pk", types.arena, &target, &untouched, &padding))
         return NULL;
     runtime_lock();
     Arena *arena = arena_heir(target->arena);
-    if (!self->segment.account)
+    if (!self->segment.account) {
+        self->segment.padding = padding;
         status = segment_add(&heap, &self->segment, arena, untouched);
+    }
     if (status == HEAP_OK) {
+        core_count(arena->account, COUNT_DEVICE_ALLOCS, !self->segment.pages);
         Py_INCREF(self);
         Py_INCREF(target->owner);
-        self->stream = target->arena->stream;
+        self->stream = arena_key(target->arena);
         self->expandable = self->segment.pages;
         log_whole(self, ACTION_SEGMENT_ALLOC, arena->account);
     }
@@ -58,16 +62,17 @@ static PyObject *segment_add_to(SegmentObject *self, PyObject *arguments)
 
 static PyObject *segment_take_out(SegmentObject *self, PyObject *argument)
 {
-    BlockFilter filter;
+    Filter filter;
 
     if (!convert_filter(argument, &filter))
         return NULL;
     runtime_lock();
     Account *account = self->segment.account;
-    HeapStatus status = segment_remove(&heap, &self->segment, &filter);
+    HeapStatus status = segment_remove(&heap, &self->segment, &filter.blocks);
     PyObject *memory = self->memory;
     if (status == HEAP_OK) {
         log_whole(self, ACTION_SEGMENT_FREE, account);
+        core_count(account, COUNT_DEVICE_FREES, !self->expandable);
         self->memory = NULL;
     }
     runtime_unlock();
@@ -82,7 +87,7 @@ static PyObject *segment_take_out(SegmentObject *self, PyObject *argument)
 static PyObject *segment_move_to(SegmentObject *self, PyObject *arguments)
 {
     ArenaObject *target;
-    BlockFilter filter;
+    Filter filter;
     HeapStatus status = HEAP_REFUSED;
 
     if (!PyArg_ParseTuple(arguments, "O!O&", types.arena, &target, convert_filter, &filter))
@@ -90,11 +95,11 @@ static PyObject *segment_move_to(SegmentObject *self, PyObject *arguments)
     runtime_lock();
     Account *before = self->segment.account;
     if (!target->arena->successor)
-        status = segment_move(&heap, &self->segment, target->arena, &filter);
+        status = segment_move(&heap, &self->segment, target->arena, &filter.blocks);
     if (status == HEAP_OK) {
         Py_INCREF(target->owner);
         log_whole(self, ACTION_SEGMENT_FREE, before);
-        self->stream = target->arena->stream;
+        self->stream = arena_key(target->arena);
         log_whole(self, ACTION_SEGMENT_ALLOC, self->segment.account);
     }
     runtime_unlock();
@@ -107,7 +112,7 @@ static PyObject *segment_assign(SegmentObject *self, PyObject *arguments)
 {
     Range range;
     ArenaObject *target;
-    BlockFilter filter;
+    Filter filter;
     HeapStatus status = HEAP_REFUSED;
 
     if (!PyArg_ParseTuple(arguments, "kO&O!O&", &range.offset, convert_size, &range.size,
@@ -117,7 +122,8 @@ static PyObject *segment_assign(SegmentObject *self, PyObject *arguments)
         return PyErr_Format(PyExc_ValueError, "a range starts and ends on multiples of 512");
     runtime_lock();
     if (self->segment.account == &target->owner->core.account)
-        status = heap_assign(&heap, &self->segment, range, arena_heir(target->arena), &filter);
+        status =
+            heap_assign(&heap, &self->segment, range, arena_heir(target->arena), &filter.blocks);
     runtime_unlock();
     return status_to_bool(status);
 }

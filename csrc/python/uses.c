@@ -44,9 +44,8 @@ static PyObject *claim(UsesObject *self, PyObject *arguments)
 
     if (!PyArg_ParseTuple(arguments, "O!i", types.block, &handle, &kind))
         return NULL;
-    if (!handle->block)
-        return PyErr_Format(PyExc_ValueError, "that block has been released");
-    return uses_claim(&self->uses, handle->block, kind) ? Py_NewRef(Py_None) : PyErr_NoMemory();
+    Block *block = handle->deferred ? handle->deferred->block : NULL;
+    return !block || uses_claim(&self->uses, block, kind) ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
 static PyObject *drop_transient(UsesObject *self, PyObject *UNUSED(nothing))

@@ -39,12 +39,20 @@ static int convert_optional_arena(PyObject *object, void *result)
 
 int convert_filter(PyObject *tuple, void *result)
 {
-    BlockFilter *filter = result;
+    Filter *filter = result;
+    Place place;
 
-    return PyArg_ParseTuple(tuple, "kklkO&O&kbb", &filter->completed_epoch, &filter->synced_epoch,
-                            &filter->stream, &filter->stream_epoch, convert_optional_arena,
-                            &filter->own, convert_optional_arena, &filter->also,
-                            &filter->lent_epoch, &filter->graph_referenced, &filter->unmapped);
+    *filter = (Filter){.blocks.admits = filter_admits};
+    if (!PyArg_ParseTuple(tuple, "iO&O&O&kbbbb", &filter->reach, convert_place, &place,
+                          convert_optional_arena, &filter->blocks.own, convert_optional_arena,
+                          &filter->blocks.also, &filter->freed_by, &filter->lends,
+                          &filter->exported, &filter->blocks.graph_referenced,
+                          &filter->blocks.unmapped))
+        return false;
+    runtime_lock();
+    filter->stream = stream_find(place.device, place.stream);
+    runtime_unlock();
+    return true;
 }
 
 void rows_add(Rows *rows, const int64_t *row, size_t width)

@@ -39,7 +39,7 @@ bool capture_open(Place place, Stack *stack)
         return false;
     OpenCapture *row = vector_push(&open_captures, sizeof *row);
     if (row)
-        *row = (OpenCapture){thread_serial(), place.capture, false};
+        *row = (OpenCapture){thread_serial(), place.capture, place.device, false};
     return row;
 }
 

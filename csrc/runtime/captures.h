@@ -9,6 +9,7 @@
 typedef struct {
     int64_t thread;
     uint64_t capture;
+    int device;
     bool scans_on_free; /* of its own temporaries too */
 } OpenCapture;
 

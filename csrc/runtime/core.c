@@ -1,16 +1,31 @@
 #include "core.h"
 
-Heap heap = {
-    .allocate = host_allocate,
-    .deallocate = host_free,
-    .now = HEAP_FIRST_EPOCH + 1,
-    .freed_into = {&heap.freed_into, &heap.freed_into},
-};
+uint64_t core_credit(const Arena *arena, uint64_t size)
+{
+    const Account *account = arena->account;
+    uint64_t chunk = size > HEAP_SMALL_MAX && !model_fit(arena, size) ? size : 0;
+    uint64_t floor = MAX(model_bytes(core_of(account)->model) + chunk, account->peak_demand);
+    uint64_t allowed = floor + floor / 16 + FREE_CREDIT;
+    uint64_t held = heap_reserved(&account->totals);
+
+    return allowed - MIN(allowed, held);
+}
+
+Arena *core_unowned(Account *account, bool until_sync)
+{
+    Arena **arena = &core_of(account)->unowned[until_sync];
+    Stream *any = until_sync ? stream_get(core_of(account)->device, ANY_STREAM) : NULL;
+
+    if (!*arena && (any || !until_sync) &&
+        (*arena = arena_new(&heap, account, ARENA_UNOWNED, any, 0)))
+        arena_release(&heap, *arena); /* The account keeps it. */
+    return *arena;
+}
 
 bool core_return(Block *block)
 {
     Account *account = block->segment->account;
-    bool over_ceiling = false;
+    bool over_max_cache = false;
     PoolCore *core;
 
     if (UNLIKELY(block->graphs)) {
@@ -20,15 +35,17 @@ bool core_return(Block *block)
     core_log_block(block, ACTION_FREE_COMPLETED, NULL);
     if (UNLIKELY(block->stack))
         stack_release(block->stack);
+    if (block->modelled)
+        model_free(block);
     heap_free(&heap, block);
 
     do {
         core = core_of(account);
-        over_ceiling |= account->totals.idle > core->max_idle;
+        over_max_cache |= account->totals.idle > core->max_idle;
     } while ((account = account->parent));
     if (UNLIKELY(core->look_again_in > 1))
         return --core->look_again_in == 1;
-    return over_ceiling | (core->look_again_in == 1);
+    return over_max_cache | (core->look_again_in == 1);
 }
 
 Totals core_totals(const PoolCore *core)

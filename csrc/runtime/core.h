@@ -3,6 +3,9 @@
 #define ALLOCATOR_CORE_H
 
 #include "history.h"
+#include "model.h"
+
+enum { STEADY_AFTER = 4096 /* requests */ };
 
 typedef enum {
     COUNT_MISSES,
@@ -25,14 +28,25 @@ typedef struct {
     /* While memory is due to go back and cannot, the slow path looks again after this many frees,
      * and then at each. Otherwise 0. Only a parent's counts. */
     uint64_t look_again_in;
+    uint64_t start_over_below; /* With fewer bytes than this allocated, every request misses. */
+    Arena *unowned[2];         /* See `core_unowned`. */
+    Model *model;
     uint64_t counts[COUNTERS];
 } PoolCore;
-
-extern Heap heap;
 
 static inline PoolCore *core_of(const Account *account)
 {
     return (PoolCore *)account;
+}
+
+static inline int device_of(const Block *block)
+{
+    return core_of(block->segment->account)->device;
+}
+
+static inline int64_t arena_key(const Arena *arena)
+{
+    return arena->stream && arena->stream->key != ANY_STREAM ? arena->stream->key : NO_STREAM;
 }
 
 static inline void core_log(const Account *account, Action action, uint64_t address, uint64_t size,
@@ -48,7 +62,7 @@ static inline void core_log(const Account *account, Action action, uint64_t addr
 static inline void core_log_block(const Block *block, Action action, Stack *stack)
 {
     core_log(block->segment->account, action, block_address(block), block->requested,
-             block->arena->stream, stack);
+             arena_key(block->arena), stack);
 }
 
 static inline void core_count(Account *account, Counter counter, uint64_t amount)
@@ -57,21 +71,39 @@ static inline void core_count(Account *account, Counter counter, uint64_t amount
         core_of(account)->counts[counter] += amount;
 }
 
-/* The block, which may be NULL, takes over the reference to `stack`, which may be too. */
-static inline Block *core_record_take(Block *block, Stack *stack)
+/* CuPy's pool would hardly grow for the hits of a program that has long been repeating itself. */
+static inline bool is_worth_modelling(const Arena *arena, bool is_hit)
 {
-    if (LIKELY(block))
-        core_log_block(block, ACTION_ALLOC, block->stack = stack);
-    else
+    const Account *account = arena->account;
+    bool is_steady = account->totals.served > account->changed_after + STEADY_AFTER;
+
+    return !(is_hit && is_steady && !arena->crossed) && arena->kind == ARENA_STREAM &&
+           core_of(account)->device != HOST;
+}
+
+/* The block, which may be NULL, takes over the reference to `stack`, which may be too. */
+static inline Block *core_record_take(Block *block, Thread *maker, Stack *stack, bool is_hit)
+{
+    if (UNLIKELY(!block)) {
         stack_release(stack);
+        return NULL;
+    }
+    block->maker = maker;
+    if (block->size > HEAP_SMALL_MAX && is_worth_modelling(block->arena, is_hit))
+        model_take(&core_of(block->arena->account)->model, block);
+    core_log_block(block, ACTION_ALLOC, block->stack = stack);
     return block;
 }
 
-static inline Block *core_take(Arena *arena, SizeClass size_class, uint64_t size, bool thrifty,
-                               Stack *stack)
-{
-    return core_record_take(heap_take(&heap, arena, size_class, size, thrifty), stack);
-}
+#define FREE_CREDIT (UINT64_C(32) << 20)
+
+/* How much more the pool can take, and still hold hardly more than CuPy's pool would after this
+ * request. Whatever may cost memory later is paid for out of it. */
+uint64_t core_credit(const Arena *, uint64_t size);
+
+/* The arena for cache that has no stream left. With `until_sync`, work that no fence covers may
+ * still be using it. NULL if the host is out of memory. */
+Arena *core_unowned(Account *, bool until_sync);
 
 /* `heap_free`, on record, unless a graph uses the block: the last to let go of it then does that.
  * Says whether the slow path should look for memory to give back. */

@@ -11,8 +11,8 @@ int block_record_use(Block *block, Place place, void *keeper)
     StreamUse *use;
 
     /* Its own stream orders its reuse already, unless that is gone and the handle is another's. */
-    if (own->kind == ARENA_STREAM && !own->successor &&
-        place_equals(&place, &(Place){core_of(own->account)->device, own->stream, 0}))
+    if (own->kind == ARENA_STREAM && !own->successor && !place.capture && own->stream &&
+        own->stream == stream_find(place.device, place.stream) && block->born >= own->stream->began)
         return 0;
     for (use = block->streams; use; use = use->next)
         if (place_equals(&use->place, &place))
@@ -24,13 +24,66 @@ int block_record_use(Block *block, Place place, void *keeper)
     return 1;
 }
 
-void deferred_push(Block *block, Place place)
+Deferred *deferred_new(Block *block)
 {
-    DeferredFree *entry = vector_push(&queue, sizeof *entry);
+    Deferred *deferred = host_allocate(1, sizeof *deferred);
 
-    heap_defer(&heap, block, entry ? BLOCK_PENDING : BLOCK_LOST);
-    if (entry)
-        *entry = (DeferredFree){block, place, thread_serial(), false};
+    heap_defer(&heap, block, deferred ? BLOCK_PENDING : BLOCK_LOST);
+    if (deferred)
+        *deferred = (Deferred){block, 1};
+    return deferred;
+}
+
+void deferred_lose(Deferred *deferred)
+{
+    if (deferred && deferred->block) {
+        heap_defer(&heap, deferred->block, BLOCK_LOST);
+        deferred->block = NULL;
+    }
+}
+
+void deferred_hold(Deferred *deferred, Stream *stream, Epoch until)
+{
+    if (!deferred || (stream && stream->done >= until))
+        return;
+    Hold *hold = stream ? vector_push(&stream->holds.all, sizeof *hold) : NULL;
+    if (hold) {
+        *hold = (Hold){deferred, until};
+        deferred->holds++;
+        stream_want(stream, until);
+    } else {
+        deferred_lose(deferred);
+    }
+}
+
+bool deferred_let_go(Deferred *deferred)
+{
+    if (!deferred || --deferred->holds)
+        return false;
+    Block *block = deferred->block;
+    host_free(deferred);
+    return block && core_return(block);
+}
+
+void deferred_catch_up(Stream *stream)
+{
+    while (queue_length(&stream->holds) &&
+           QUEUE_AT(Hold, stream->holds, 0)->until <= stream->done) {
+        deferred_let_go(QUEUE_AT(Hold, stream->holds, 0)->deferred);
+        queue_pop(&stream->holds, sizeof(Hold));
+    }
+}
+
+void deferred_push(Deferred *deferred, Place place)
+{
+    DeferredFree *entry = deferred && deferred->block ? vector_push(&queue, sizeof *entry) : NULL;
+
+    if (entry) {
+        *entry = (DeferredFree){deferred, place, thread_serial(), false};
+    } else {
+        deferred_lose(deferred);
+        deferred_let_go(deferred);
+    }
 }
 
 bool deferred_pop(DeferredFree *found)

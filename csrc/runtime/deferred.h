@@ -1,9 +1,9 @@
-/* Frees that must wait for a stream or a graph. They queue here until the slow path, which may call
- * the driver, decides what each waits for. All of it runs under the lock. */
+/* Blocks that the program has dropped, and that something may still use. Each counts what holds it,
+ * and is freed when the last lets go. All of it runs under the lock. */
 #ifndef ALLOCATOR_DEFERRED_H
 #define ALLOCATOR_DEFERRED_H
 
-#include "driver.h"
+#include "streams.h"
 
 /* A stream that uses a block besides its own. A block's `streams` is a list of these. */
 typedef struct StreamUse {
@@ -12,8 +12,21 @@ typedef struct StreamUse {
     struct StreamUse *next;
 } StreamUse;
 
+/* The first hold is its maker's. */
 typedef struct {
-    Block *block;
+    Block *block; /* NULL once it is lost */
+    size_t holds;
+} Deferred;
+
+/* An item of a stream's `holds` */
+typedef struct {
+    Deferred *deferred;
+    Epoch until;
+} Hold;
+
+/* A free for which the slow path must first find out what captures and recorded streams hold. */
+typedef struct {
+    Deferred *deferred;
     Place place;
     int64_t thread;
     bool abandoned; /* its thread will not see to it, so any other may */
@@ -22,8 +35,20 @@ typedef struct {
 /* 1 if the use is new, 0 if it changes nothing, -1 if the host is out of memory. */
 int block_record_use(Block *, Place, void *keeper);
 
-/* If the host is out of memory, the block is lost rather than freed early. */
-void deferred_push(Block *, Place);
+/* If the host is out of memory, these three lose the block rather than free it early. Any
+ * `Deferred` or `Stream` may be NULL for that reason. */
+Deferred *deferred_new(Block *);
+void deferred_hold(Deferred *, Stream *, Epoch until);
+void deferred_push(Deferred *, Place);
+
+/* `PoolCore.salvage` finds a lost block again once that is safe. */
+void deferred_lose(Deferred *);
+
+/* Drops one hold, and returns as `core_return` does. */
+bool deferred_let_go(Deferred *);
+
+/* Drops the holds whose work the stream has finished. */
+void deferred_catch_up(Stream *);
 
 /* One of the calling thread's frees, or an abandoned one. False if there is none. */
 bool deferred_pop(DeferredFree *);

@@ -1,15 +1,33 @@
 #include "driver.h"
 
-enum { MAX_DEVICES = 256, INVALID_DEVICE = 101, MODE_RELAXED = 2 };
+enum { INVALID_DEVICE = 101, CAPTURE_IMPLICIT = 906, MODE_RELAXED = 2 };
 
 Driver driver;
+static void *contexts[MAX_DEVICES];
+
+bool driver_is_capturing(int64_t key)
+{
+    uint64_t capture;
+    int state;
+
+    if (!key)
+        return driver.is_capturing(STREAM_LEGACY, &state) == CAPTURE_IMPLICIT;
+    driver_capture(handle_of(key), &capture, NULL);
+    return capture;
+}
+
+bool driver_has_context(int device)
+{
+    unsigned flags;
+    int active;
+
+    return LOAD(contexts[device]) || driver.context_state(device, &flags, &active) || active;
+}
 
 /* It pushes a context, because switching back with cudaSetDevice would create one on a device that
  * the program may never have used. */
 static int push_primary_context(int device)
 {
-    static void *contexts[MAX_DEVICES];
-
     if (device >= MAX_DEVICES)
         return INVALID_DEVICE;
     void *context = LOAD(contexts[device]);

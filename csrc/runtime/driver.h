@@ -2,16 +2,20 @@
 #ifndef ALLOCATOR_DRIVER_H
 #define ALLOCATOR_DRIVER_H
 
-#include "host.h"
+#include "platform.h"
 
-enum { STREAM_LEGACY = 1, STREAM_PER_THREAD = 2 };
+enum { STREAM_LEGACY = 1, STREAM_PER_THREAD = 2, MAX_DEVICES = 256 };
+/* No stream has these keys. One stands for memory that no stream orders, or for a stream that the
+ * client cannot name; the other for work that only a synchronise of the device is sure to cover. */
+enum { NO_STREAM = 1, ANY_STREAM = 2 };
+enum { HOST = -1 }; /* stands for the device of pinned memory */
 #define CAPTURE_BROKEN UINT64_MAX
 
 /* Where a thread's work goes. The fast path passes it by pointer: copying one that has just been
  * filled in stalls the processor. */
 typedef struct {
     int device;
-    int64_t stream;   /* a handle; 0 for the legacy stream; -thread for a per-thread stream */
+    int64_t stream;   /* its key: a handle, 0 for the legacy stream, -thread for a per-thread one */
     uint64_t capture; /* the capture's id plus one; 0 for none; or CAPTURE_BROKEN */
 } Place;
 
@@ -27,8 +31,12 @@ typedef struct {
     int (*push_context)(void *context);
     int (*pop_context)(void **context);
     int (*exchange_capture_mode)(int *mode);
-    int (*query_event)(intptr_t event);
+    int (*context_state)(int device, unsigned *flags, int *active);
+    int (*create_event)(void **event, unsigned flags);
+    int (*record_event)(void *event, intptr_t stream);
+    int (*query_event)(void *event);
     int (*query_stream)(intptr_t stream);
+    int (*stream_flags)(intptr_t stream, unsigned *flags);
     int (*graph_nodes)(void *graph, void **nodes, size_t *count);
     int (*node_type)(void *node, int *type);
     int (*kernel_node)(void *node, void *parameters);
@@ -43,6 +51,16 @@ extern Driver driver;
 static inline bool place_equals(const Place *a, const Place *b)
 {
     return a->stream == b->stream && a->capture == b->capture && a->device == b->device;
+}
+
+static inline int64_t key_of(intptr_t handle)
+{
+    return handle == STREAM_PER_THREAD ? -thread_serial() : handle > STREAM_LEGACY ? handle : 0;
+}
+
+static inline intptr_t handle_of(int64_t key)
+{
+    return key < 0 ? STREAM_PER_THREAD : key ? key : STREAM_LEGACY;
 }
 
 /* Returns the driver's status. `graph` may be NULL. */
@@ -61,15 +79,16 @@ static inline int driver_capture(intptr_t stream, uint64_t *capture, void **grap
  * yet, or the device is dead. */
 static inline int place_find(Place *place, int device, intptr_t stream)
 {
-    int status = 0;
-
-    *place = (Place){device, 0, 0};
-    if (stream > STREAM_LEGACY) {
-        place->stream = stream == STREAM_PER_THREAD ? -thread_serial() : stream;
-        status = driver_capture(stream, &place->capture, NULL);
-    }
-    return status;
+    *place = (Place){device, key_of(stream), 0};
+    return place->stream ? driver_capture(stream, &place->capture, NULL) : 0;
 }
+
+/* Says whether using the stream would break a capture. The legacy stream must be the current
+ * device's.
+ */
+bool driver_is_capturing(int64_t key);
+
+bool driver_has_context(int device);
 
 /* What `driver_enter` changed, for `driver_leave` to undo. It starts zeroed. */
 typedef struct {

@@ -2,7 +2,7 @@
 #ifndef ALLOCATOR_HISTORY_H
 #define ALLOCATOR_HISTORY_H
 
-#include "host.h"
+#include "platform.h"
 
 typedef enum {
     ACTION_ALLOC,

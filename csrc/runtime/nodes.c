@@ -61,7 +61,7 @@ static uint64_t word_at(const void *bytes, size_t index)
     return word;
 }
 
-/* Whether it is a pointer, an element count, a shape and strides, as CuPy passes an array. */
+/* Says whether it is a pointer, an element count, a shape and strides, as CuPy passes an array. */
 static bool is_strided_array(const void *argument, size_t size)
 {
     uint64_t elements = 1;
@@ -85,7 +85,7 @@ static void read_argument(NodeReader *reader, const void *argument, size_t size)
     }
 }
 
-/* NULL if it cannot be had. */
+/* Returns NULL if it cannot be had. */
 static const Layout *layout_of(NodeReader *reader, const KernelNode *node)
 {
     void *handle = node->function ? node->function : node->kernel;
@@ -148,14 +148,14 @@ static bool read_kernel(NodeReader *reader, void *handle)
 
 static bool read_copy(NodeReader *reader, void *handle)
 {
-    enum { HOST = 1 };
+    enum { ON_HOST = 1 };
     CopyNode node = {0};
 
     if (driver.copy_node(handle, &node))
         return false;
     for (int i = 0; i < 2; i++)
         add_address(reader,
-                    node.ends[i].memory_type == HOST ? node.ends[i].host : node.ends[i].device);
+                    node.ends[i].memory_type == ON_HOST ? node.ends[i].host : node.ends[i].device);
     return true;
 }
 

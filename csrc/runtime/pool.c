@@ -1,61 +1,88 @@
 #include "pool.h"
 #include "captures.h"
-#include "deferred.h"
+#include "fences.h"
+#include "reuse.h"
+#include "tracking.h"
 
-typedef struct Route {
-    Place place;
-    Arena *arena;
-    uint64_t stream_id;
-    struct Route *next;
-} Route;
-
-/* The link to the place's route, or the empty link at the end of its bucket. */
-static inline Route **link_to(const Pool *pool, const Place *place)
+/* Returns NULL if the slow path must see the request. */
+static inline Arena *arena_for(Routes *routes, Stream *stream, const Place *place)
 {
-    uint64_t hash = (place->stream + place->capture) * UINT64_C(0x9e3779b97f4a7c15);
-    Route **link = &pool->buckets[((hash >> 32) + place->device) & (pool->bucket_count - 1)];
+    Account *account = *routes_account(routes, place->device);
+    Route *route = routes_find(routes, stream, place);
 
-    while (*link && UNLIKELY(!place_equals(&(*link)->place, place)))
-        link = &(*link)->next;
-    return link;
+    if (UNLIKELY(!account ||
+                 account->totals.bytes[USE_ALLOCATED] < core_of(account)->start_over_below))
+        return NULL;
+    if (UNLIKELY(!route) && !place->capture)
+        route = routes_get(routes, account, stream, NULL);
+    return LIKELY(route) ? route->arena : NULL;
 }
 
-static inline Route *live_route(const Pool *pool, const Place *place)
+static inline Block *take_own(Arena *arena, uint64_t size)
 {
-    Route *route = LIKELY(pool->count) ? *link_to(pool, place) : NULL;
-    return LIKELY(route && route->arena->lists) ? route : NULL;
+    return UNLIKELY(arena->crossed) ? reuse_own(arena, size)
+                                    : heap_take(&heap, arena, heap_class_of(size), size, true);
 }
 
-/* Another library's stream may have been destroyed, and its handle given to a new one. */
-static __attribute__((noinline)) Route *verified_route(const Pool *pool, const Place *place)
+/* It fences only if that could free up a fit. */
+static __attribute__((noinline)) Block *borrow(Routes *routes, Stream *stream, const Place *place,
+                                               uint64_t size, bool device_is_current)
 {
-    uint64_t id;
+    Arena *arena = arena_for(routes, stream, place);
+    Want want = {size, heap_class_of(size), true, .effort = USUAL_EFFORT};
+    Filter passed = {{.admits = filter_admits},
+                     REACH_PASSED,
+                     stream,
+                     HEAP_NEVER,
+                     .lends = routes->share_streams};
+    Filter fenceable = passed;
+    const uint64_t *bytes = arena->account->totals.bytes;
+    Block *block = reuse_segment(arena, want, passed);
 
-    runtime_unlock();
-    int status = driver.stream_id(place->stream, &id);
-    runtime_lock();
-    Route *route = live_route(pool, place);
-    return route && !status && route->stream_id == id + 1 ? route : NULL;
+    if (block)
+        return block;
+    fenceable.reach = REACH_FENCEABLE;
+    bool may_fit = bytes[USE_CACHED] >= size && reuse_any(arena, want, fenceable, NULL) == HEAP_OK;
+    if (may_fit && !arena->crossed && reuse_any(arena, want, passed, &block) == HEAP_OK)
+        return block;
+    if (may_fit || bytes[USE_PENDING]) {
+        int device = place->device == HOST ? this_thread->last->device : place->device;
+        fence_run(&(Fence){may_fit ? ASK_OTHERS : ASK_HOLDING, device, stream,
+                           .is_current = device_is_current || place->device == HOST});
+        if (!(arena = arena_for(routes, stream, place)))
+            return NULL;
+        if (arena->crossed)
+            reuse_uncross(arena, want.size_class, USUAL_EFFORT);
+        if ((block = take_own(arena, size)) || (block = reuse_segment(arena, want, passed)))
+            return block;
+    }
+    reuse_any(arena, want, passed, &block);
+    return block;
 }
 
-Block *pool_alloc(Pool *pool, uint64_t size, const Place *place, Stack *stack)
+Block *pool_alloc(Routes *routes, uint64_t size, const Place *place, bool is_current, Stack *stack)
 {
     Block *block = NULL;
 
     runtime_lock();
-    Route *route = live_route(pool, place);
-    if (route && UNLIKELY(route->stream_id))
-        route = verified_route(pool, place);
-    if (LIKELY(route))
-        block = core_take(route->arena, heap_class_of(size), size, true, stack);
-    else
-        stack_release(stack);
+    Thread *thread = this_thread;
+    Stream *stream = LIKELY(thread) ? thread->last : NULL;
+    if (UNLIKELY(!stream || stream->key != place->stream || stream->device != place->device ||
+                 !stream_keeps_identity(stream) || (is_current && !stream->users))) {
+        stream = is_current ? stream_enter(place) : stream_visit(place);
+        thread = this_thread;
+    }
+    Arena *arena = LIKELY(stream) ? arena_for(routes, stream, place) : NULL;
+    bool is_hit = LIKELY(arena) && (block = take_own(arena, size));
+    if (UNLIKELY(!is_hit) && arena && !place->capture)
+        block = borrow(routes, stream, place, size, is_current);
+    core_record_take(block, thread, stack, is_hit);
     runtime_unlock();
     return block;
 }
 
-/* Whether a capture may have recorded a use of the block that does not come before its reuse. One
- * capture's temporaries are of no use to another thread's. */
+/* Says whether a capture may have recorded a use of the block that does not come before its reuse.
+ * One capture's temporaries are of no use to another thread's. */
 static inline bool graph_may_use(const Block *block, uint64_t capture, bool *scan_is_due)
 {
     const OpenCapture *rows = open_captures.items;
@@ -81,7 +108,7 @@ static __attribute__((noinline)) void log_free(const Block *block)
     const PoolCore *core = core_of(block->segment->account);
 
     history_append((Event){ACTION_FREE_REQUESTED, core->device, core->pool_id, block_address(block),
-                           block->requested, block->arena->stream, .stack = block->stack,
+                           block->requested, arena_key(block->arena), .stack = block->stack,
                            .capture = block->arena->capture});
 }
 
@@ -92,67 +119,19 @@ bool pool_free(Block *block, const Place *place)
     runtime_lock();
     if (UNLIKELY(history.capacity) && !block->segment->account->paused_parent)
         log_free(block);
-    if (UNLIKELY(block->streams || graph_may_use(block, place->capture, &scan_is_due)))
-        deferred_push(block, *place);
-    else
+    bool needs_slow_path = block->streams || graph_may_use(block, place->capture, &scan_is_due);
+    bool is_unordered = block->arena->stream->key == NO_STREAM;
+    if (UNLIKELY(!is_unordered && !reuse_sort(block, this_thread, place))) {
+        more_to_do = false;
+    } else if (UNLIKELY(needs_slow_path || is_unordered)) {
+        Deferred *deferred = is_unordered ? reuse_defer(block, this_thread) : deferred_new(block);
+        if (needs_slow_path)
+            deferred_push(deferred, *place);
+        else
+            more_to_do = deferred_let_go(deferred);
+    } else {
         more_to_do = core_return(block) | scan_is_due;
+    }
     runtime_unlock();
     return more_to_do;
-}
-
-bool pool_serves(const Pool *pool, const Place *place)
-{
-    return live_route(pool, place);
-}
-
-static bool double_buckets(Pool *pool)
-{
-    size_t bucket_count = pool->bucket_count ? 2 * pool->bucket_count : 16;
-    Pool larger = {host_allocate(bucket_count, sizeof(Route *)), bucket_count, pool->count};
-
-    if (!larger.buckets)
-        return false;
-    for (size_t i = 0; i < pool->bucket_count; i++) {
-        for (Route *route; (route = pool->buckets[i]); route->next = NULL) {
-            pool->buckets[i] = route->next;
-            *link_to(&larger, &route->place) = route;
-        }
-    }
-    host_free(pool->buckets);
-    *pool = larger;
-    return true;
-}
-
-bool pool_add_route(Pool *pool, const Place *place, Arena *arena, uint64_t stream_id)
-{
-    if (pool->count == pool->bucket_count && !double_buckets(pool))
-        return false;
-    Route *route = host_allocate(1, sizeof *route);
-    if (!route)
-        return false;
-    arena->references++;
-    *route = (Route){*place, arena, stream_id, NULL};
-    *link_to(pool, place) = route;
-    pool->count++;
-    return true;
-}
-
-void pool_remove_route(Pool *pool, const Place *place)
-{
-    Route **link = pool->count ? link_to(pool, place) : NULL, *route = link ? *link : NULL;
-
-    if (!route)
-        return;
-    *link = route->next;
-    pool->count--;
-    arena_release(&heap, route->arena);
-    host_free(route);
-}
-
-void pool_destroy(Pool *pool)
-{
-    for (size_t i = 0; i < pool->bucket_count; i++)
-        while (pool->buckets[i])
-            pool_remove_route(pool, &pool->buckets[i]->place);
-    host_free(pool->buckets);
 }

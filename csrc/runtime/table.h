@@ -1,19 +1,20 @@
-/* Blocks by their address, for a client that frees by pointer. All of it runs under the lock. */
+/* A hash table from numbers to pointers, with linear probing. All of it runs under the lock. */
 #ifndef ALLOCATOR_TABLE_H
 #define ALLOCATOR_TABLE_H
 
-#include "host.h"
+#include "platform.h"
 
-/* A hash table with linear probing, at most half full. It starts zeroed. */
+/* It starts zeroed, and is at most half full. */
 typedef struct {
     struct TableSlot *slots;
     size_t capacity, count;
-} BlockTable;
+} Table;
 
-/* False if the host is out of memory. */
-bool table_add(BlockTable *, Block *);
+/* The key must be new. False if the host is out of memory. */
+bool table_add(Table *, uint64_t key, void *value);
 
-/* NULL unless a block in the table starts there. */
-Block *table_remove(BlockTable *, uint64_t address);
+/* Both return NULL unless the key is there. */
+void *table_find(const Table *, uint64_t key);
+void *table_remove(Table *, uint64_t key);
 
 #endif

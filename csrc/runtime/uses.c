@@ -1,12 +1,10 @@
 #include "uses.h"
 #include "core.h"
 
-#include <string.h>
-
 static bool enqueue(BlockQueue *queue, Block *block)
 {
     Block **slot =
-        block->graphs < HEAP_MAX_GRAPHS ? vector_push(&queue->blocks, sizeof *slot) : NULL;
+        block->graphs < HEAP_MAX_GRAPHS ? vector_push(&queue->blocks.all, sizeof *slot) : NULL;
 
     if (slot) {
         *slot = block;
@@ -18,24 +16,20 @@ static bool enqueue(BlockQueue *queue, Block *block)
 
 static size_t length_of(const BlockQueue *queue)
 {
-    return queue->blocks.count - queue->first;
+    return queue_length(&queue->blocks);
 }
 
 static Block *block_in(const BlockQueue *queue, size_t index)
 {
-    return ((Block **)queue->blocks.items)[queue->first + index];
+    return *QUEUE_AT(Block *, queue->blocks, index);
 }
 
 static void let_go_of_first(BlockQueue *queue)
 {
-    Block *block = block_in(queue, 0), **blocks = queue->blocks.items;
+    Block *block = block_in(queue, 0);
 
     queue->bytes -= block->size;
-    if (2 * ++queue->first >= queue->blocks.count) {
-        memmove(blocks, blocks + queue->first, length_of(queue) * sizeof *blocks);
-        queue->blocks.count = length_of(queue);
-        queue->first = 0;
-    }
+    queue_pop(&queue->blocks, sizeof block);
     if (--block->graphs == 0 && block->state == BLOCK_HELD)
         core_return(block);
 }
@@ -117,13 +111,12 @@ bool uses_scan(GraphUses *uses, intptr_t stream, bool thorough, bool decides)
     return scanned;
 }
 
-/* NULL if the block need not be listed. One that was live as the capture opened keeps its
- * `used_since` when it is freed; see `capture_open`. */
+/* Returns NULL if the block need not be listed. */
 static BlockQueue *queue_for(GraphUses *uses, const Block *block, Claim claim)
 {
     if (claim == CLAIM_CERTAIN)
         return &uses->used;
-    if (claim == CLAIM_FREED_OUTSIDE && block->used_since > uses->began_at)
+    if (claim == CLAIM_FREED_OUTSIDE && block->born > uses->began_at)
         return uses->is_open ? &uses->transient : NULL;
     return uses->is_complete ? NULL : &uses->undecided;
 }
@@ -172,9 +165,9 @@ void uses_release(GraphUses *uses)
 
 void uses_destroy(GraphUses *uses)
 {
-    vector_clear(&uses->used.blocks);
-    vector_clear(&uses->undecided.blocks);
-    vector_clear(&uses->transient.blocks);
+    vector_clear(&uses->used.blocks.all);
+    vector_clear(&uses->undecided.blocks.all);
+    vector_clear(&uses->transient.blocks.all);
     vector_clear(&uses->pool_ids);
     nodes_forget(&uses->reader);
 }

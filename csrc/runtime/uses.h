@@ -20,8 +20,7 @@ typedef enum {
 
 /* Blocks in the order of their listing. */
 typedef struct {
-    Vector blocks;
-    size_t first;
+    Queue blocks;
     uint64_t bytes;
 } BlockQueue;
 
@@ -45,7 +44,7 @@ void uses_init(GraphUses *, uint64_t capture);
  * is not in this capture, or as for `nodes_read`. */
 bool uses_scan(GraphUses *, intptr_t stream, bool thorough, bool decides);
 
-/* Of a block whose free is deferred. False if the host is out of memory. */
+/* Claims a block whose free is deferred. Returns false if the host is out of memory. */
 bool uses_claim(GraphUses *, Block *, Claim);
 
 /* Rather than let a request fail. */

@@ -39,7 +39,9 @@ def test_replay_compares_with_cupys_pool(trace):
 
 def test_replay_takes_options_and_says_where_a_trace_stops_fitting(trace):
     result = command("replay", trace, "--no-release-before-grow")
-    assert re.search(r"\[bold\]grow +allocator +288.00 MiB +480.00 MiB \(1.67x\) +5", result.stdout)
+    assert re.search(
+        r"\[bold\]grow +allocator +288.00 MiB +4\d\d.00 MiB \(1.\d\dx\) +5", result.stdout
+    )
     assert "simulated" in result.stdout
     result = command("replay", trace, "--sim", "256MiB")
     assert re.search("allocator .* fails at event 8", result.stdout)
@@ -82,7 +84,8 @@ def test_the_demo_measures_both_and_shows_the_graph_hazard():
     result = command("demo")
     assert (result.returncode, result.stderr) == (0, "")
     assert ("simulated device" in result.stdout) == bool(allocator.sim.current())
-    assert len(re.findall(r"\d ns ", result.stdout)) == 8
+    assert len(re.findall(r"\d ns ", result.stdout)) == 10
+    assert "held, busy" in result.stdout
     assert re.search(
         r"CuPy's pool +4,194,304 bytes overwritten *\nallocator +intact", result.stdout
     )

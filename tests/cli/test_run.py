@@ -30,7 +30,7 @@ print(allocator.install(max_fragments=3) is allocator.install())
 settings = allocator.memory_snapshot()["allocator_settings"]
 print(*(settings[name] for name in ("max_fragments", "max_cache", "expandable", "share_streams")))
 """
-    flags = "--max-fragments=2", "--max-cache", "2 gb", "--expandable", "True"
+    flags = "--max-fragments=2", "--max-cache", "2 gb", "--expandable"
     env = {"CUPY_ALLOCATOR_CONF": "max_fragments:1,max_cache:1,share_streams:0"}
     assert run(source, *flags, env=env).stdout == "True\n3 2000000000 True False\n"
 
@@ -86,7 +86,7 @@ def test_it_warns_if_the_program_replaces_the_allocator(run):
     ("flags", "words"),
     [
         (["--limit", "lots"], "limit must be"),
-        (["--expandable=maybe"], "expandable must be true or false"),
+        (["--conf=expandable:maybe"], "expandable must be true or false"),
         (["--sim", "80%"], "--sim must be"),
         (["--report", "missing/out.html"], "there is no directory"),
         (["--trace", "program.py"], "would be overwritten"),

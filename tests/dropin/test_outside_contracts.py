@@ -85,7 +85,7 @@ def on_a_native_thread(function):
 
 
 @pytest.mark.parametrize("run", [in_thread, on_a_bare_thread, on_a_native_thread])
-def test_what_a_thread_that_only_frees_leaves_over_the_ceiling_goes_back(expandable, run):
+def test_what_a_thread_that_only_frees_leaves_over_max_cache_goes_back(expandable, run):
     allocator.install(max_cache=0, expandable=expandable)
     run([empty(GiB)].clear)
     assert eventually(lambda: stats().reserved_bytes == 0)

@@ -3,12 +3,12 @@
 import itertools
 
 import allocator
-from tests.internals import device_pools, host_pools, locks
+from tests.internals import device_pools, locks, pinned_pools
 from tests.support import stamp_of, synchronize
 
 
 def assert_sound():
-    for pool in *device_pools(), *host_pools:
+    for pool in *device_pools(), *pinned_pools:
         pool.core.check()
     assert not any(lock.depth for lock in locks()), "a lock is still held"
     stats = allocator.memory_stats()

@@ -12,13 +12,14 @@ import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from cupy.cuda import runtime
 from cupy.cuda.memory import OutOfMemoryError
 from cupy.cuda.runtime import CUDARuntimeError
 from cupy_backends.cuda.api.driver import CUDADriverError
 
 import allocator
 import allocator.sim
-from tests.internals import cupy_backing, libraries
+from tests.internals import libraries
 from tests.support import KiB, MiB, empty, new_stream
 
 _PACKAGE = str(Path(allocator.__file__).parent)
@@ -199,7 +200,7 @@ def _driver_calls_made_visible():
     """A profiler does not hear of Cython's functions, though most interrupts arrive in them."""
     functions = [
         (library, name, value)
-        for library in (cupy_backing.runtime, libraries.bindings)
+        for library in (runtime, libraries.bindings)
         for name, value in vars(library).items()
         if callable(value) and not isinstance(value, type)
     ]

@@ -176,7 +176,7 @@ def free_on_recorded_stream(live):
 
 
 @operation
-def free_over_the_ceiling(live):
+def free_over_max_cache(live):
     pool = allocator.mempool("frugal", max_cache=0)
     pointer = pool.malloc(4 * MiB)
     yield

@@ -132,6 +132,6 @@ def _let_go_of_dead_device(live):
     gc.collect()
     assert_sound()
     allocator.sim.current().clear_errors()  # stands in for the new process that hardware needs
-    for stream, _ in devices[0].streams.dropped:
+    for stream, _ in devices[0].dropped:
         abort_capture(stream)
     allocator.empty_cache()

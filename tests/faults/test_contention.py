@@ -11,7 +11,7 @@ import cupyx
 import pytest
 
 import allocator
-from tests.internals import devices, touched, waiting
+from tests.internals import core, devices, waiting
 from tests.support import (
     KiB,
     MiB,
@@ -21,6 +21,8 @@ from tests.support import (
     in_thread,
     in_threads,
     new_stream,
+    stalled,
+    stamp,
     stamp_of,
     stamped,
     synchronize,
@@ -123,7 +125,7 @@ def test_a_finalizer_under_the_lock_does_not_wait_for_a_capture_that_waits_for_i
     def finalize():
         taken.wait()
         with device.lock:
-            waiting.finish_work(device, synchronize=True)
+            waiting.synchronize(device)
         left.set()
 
     assert in_threads(2, lambda index, _: (begin_capture, finalize)[index]())[0]
@@ -132,12 +134,12 @@ def test_a_finalizer_under_the_lock_does_not_wait_for_a_capture_that_waits_for_i
 def test_a_stream_that_gets_an_old_handle_in_the_middle_of_a_fence_is_not_forgotten(sim, pool):
     sources, target, readers = [stamped(16 * MiB, 1)], empty(KiB), []
     synchronize()
-    old_handle = new_stream().ptr
-    touched.clear()
-    touched.add(old_handle)
+    with new_stream() as old:
+        old_handle = old.ptr
+    del old
 
-    def meanwhile(frame, event, function):
-        if event == "c_call" and function == touched.discard:
+    def meanwhile(frame, event, _):
+        if event == "call" and "allocator.sim" in frame.f_globals["__name__"]:
             sys.setprofile(None)
             readers.append(new_stream())
             stall.enter_context(sim.hold(readers[0]))
@@ -146,7 +148,7 @@ def test_a_stream_that_gets_an_old_handle_in_the_middle_of_a_fence_is_not_forgot
     with ExitStack() as stall:
         with devices[0].locked():
             sys.setprofile(meanwhile)
-            devices[0].fence()
+            core.fence(core.ASK_ALL, (0, 0, 0))
         sources.clear()
         with new_stream():
             assert stamp_of(stamped(16 * MiB, 2)) == 2
@@ -154,30 +156,32 @@ def test_a_stream_that_gets_an_old_handle_in_the_middle_of_a_fence_is_not_forgot
 
 
 def test_a_fence_finds_its_streams_while_another_thread_makes_and_drops_some(pool):
-    """Only Python without the GIL lets one interrupt the other."""
-    streams, done = [new_stream() for _ in range(12)], threading.Event()
-    for stream in streams:
-        with stream:
-            empty(KiB)
+    busy, done = new_stream(), threading.Event()
 
     def churn():
         try:
-            for _ in range(3000):
-                new_stream()
+            for _ in range(1000):
+                with new_stream():
+                    empty(KiB)
         finally:
             done.set()
 
     def fence():
         while not done.is_set():
             with devices[0].locked():
-                assert devices[0].streams.in_use() >= handles
+                assert devices[0].fence()
+                assert devices[0].found == core.FOUND_BUSY
                 devices[0].process_events()
 
-    handles = {stream.ptr for stream in streams}
-    in_threads(2, lambda index, _: (fence, churn)[index]())
+    target = empty(KiB)
+    with stalled(busy):
+        stamp(target, 1, busy)
+        in_threads(2, lambda index, _: (fence, churn)[index]())
 
 
 def test_another_thread_uninstalls_at_every_line_of_a_stream_switch():
+    """A switch runs Python only while a capture is open."""
+
     def uninstall_on_cue(frame, event, _):
         if not frame.f_globals["__name__"].endswith("cupy.streams"):
             return None
@@ -188,6 +192,8 @@ def test_another_thread_uninstalls_at_every_line_of_a_stream_switch():
     for cue in itertools.count():
         allocator.install()
         lines, tracer = itertools.count(), sys.gettrace()
+        other = new_stream()
+        in_thread(other.begin_capture, cupy.cuda.runtime.streamCaptureModeRelaxed)
         with external_stream() as stream:
             sys.settrace(uninstall_on_cue)
             try:
@@ -195,6 +201,7 @@ def test_another_thread_uninstalls_at_every_line_of_a_stream_switch():
                     assert cupy.cuda.get_current_stream() is stream
             finally:
                 sys.settrace(tracer)
+                other.end_capture()
         assert cupy.cuda.get_current_stream().ptr == 0
         if next(lines) <= cue:
             break

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 enum { ACCOUNTS = 2, ARENAS = 4, SEGMENTS = 12, PAGES = 40, BLOCKS = 200, STEPS = 2000 };
 
@@ -32,10 +33,10 @@ static Block *blocks[BLOCKS];
 static Epoch graph_end;
 static long pages_moved, pages_removed, fits_with_gaps;
 
-static const BlockFilter EVERYTHING = {.synced_epoch = HEAP_NEVER,
-                                       .lent_epoch = HEAP_NEVER,
-                                       .graph_referenced = true,
-                                       .unmapped = true};
+static Epoch passed;
+
+static const BlockFilter EVERYTHING = {
+    .admits = heap_admits_all, .graph_referenced = true, .unmapped = true};
 
 static uint64_t below(uint64_t bound)
 {
@@ -62,16 +63,19 @@ static uint64_t any_size(void)
     return 1 + below(UINT64_C(1) << (below(20) ? 9 + below(14) : 46));
 }
 
+static bool has_passed(const BlockFilter *filter, const Block *block)
+{
+    return block->freed_at <= passed || (filter->in_use && block->born > passed);
+}
+
 static BlockFilter any_filter(Arena *own)
 {
+    passed = below(2) ? heap.now - below(2) : below(heap.now + 1);
     return (BlockFilter){.own = own,
-                         .completed_epoch = heap.now - below(2),
-                         .synced_epoch = below(heap.now + 1),
-                         .stream = below(ARENAS),
-                         .stream_epoch = below(heap.now + 1),
-                         .lent_epoch = below(4) ? HEAP_NEVER : below(heap.now),
+                         .admits = below(8) ? has_passed : NULL,
                          .graph_referenced = below(2),
-                         .unmapped = below(2)};
+                         .unmapped = below(2),
+                         .in_use = below(2)};
 }
 
 static void take(Arena *arena, Block **slot)
@@ -94,17 +98,33 @@ static void take_at(Arena *arena, Segment *segment, uint64_t offset, Block **slo
     bool fits = there && there->state == BLOCK_FREE && there->arena == arena &&
                 offset + heap_round(size) <= there->offset + there->size;
 
-    EXPECT(fits == (heap_take_at(&heap, arena, segment, offset, size, slot) != HEAP_REFUSED));
+    BlockFilter own = {.own = arena, .graph_referenced = true};
+    HeapStatus status = heap_take_at(&heap, arena, segment, offset, size, &own, slot);
+    EXPECT(status == HEAP_NO_HOST_MEMORY || fits == (status == HEAP_OK));
     EXPECT(!*slot || ((*slot)->segment == segment && (*slot)->offset == offset));
+}
+
+/* The rest of the block stays in the arena that it was in. */
+static void take_over(Arena *arena, Arena *from, Block **slot)
+{
+    uint64_t size = any_size();
+    Block *block = heap_best_fit(from, below(2), size);
+
+    if (block && from->idle_use == USE_CACHED && below(2)) {
+        heap_move(&heap, block, arena);
+    } else if (block && from->idle_use == arena->idle_use) {
+        Epoch born = MIN(block->born, heap.now + 2);
+        *slot = heap_take_from(&heap, arena, block, size);
+        EXPECT(!*slot || (*slot == block && block->arena == arena && block->born <= born));
+    }
 }
 
 static void replace(Arena **slot, Arena **heirs)
 {
-    Epoch covered = below(2) ? HEAP_NEVER : below(heap.now);
-    Arena *fresh = arena_new(&heap, (*slot)->account, below(3), below(3), 0, covered);
+    Arena *fresh = arena_new(&heap, (*slot)->account, below(3), NULL, 0);
 
     if (fresh) {
-        arena_retire(&heap, *slot, heirs[0], heirs[1]);
+        arena_retire(&heap, *slot, heirs[below(2)]);
         arena_release(&heap, *slot);
         *slot = fresh;
     }
@@ -126,8 +146,7 @@ static HeapStatus map(Extent *page, Segment *segment, Arena *arena, Extent *move
 {
     heap_assign(&heap, segment, (Range){page->offset, page->size}, segment->account->transit,
                 &(BlockFilter){.unmapped = true});
-    return page_add(&heap, page, segment, arena, HEAP_FIRST_EPOCH + below(heap.now - 1), moved,
-                    filter);
+    return page_add(&heap, page, segment, arena, moved, filter);
 }
 
 static HeapStatus unmap(Segment *segment, Range range)
@@ -196,7 +215,7 @@ static void find(Arena *arena, const BlockFilter *filter)
 
 static bool add_size(IdleExtent idle, void *sum)
 {
-    EXPECT(idle.free_around >= idle.extent->size);
+    EXPECT(idle.freed_at <= heap.now);
     *(uint64_t *)sum += idle.extent->size;
     return true;
 }
@@ -309,7 +328,9 @@ static void step(void)
         unmap(segment, (Range){offset - offset % HEAP_PAGE, (1 + below(3)) * HEAP_PAGE});
     } else if (operation == 22 && is_own && !*block) {
         take_at(arena, segment, heap_round(offset), block);
-    } else if (operation > 22 && is_own && segment->pages && !page->segment) {
+    } else if (operation == 23 && !*block) {
+        take_over(arena, own[below(ARENAS)], block);
+    } else if (operation > 23 && is_own && segment->pages && !page->segment) {
         add_page(page, segment, arena, &filter);
     }
 }
@@ -343,10 +364,10 @@ static void set_up(void)
         account_init(&accounts[i], &total);
         accounts[i].waste = (Waste){any_size(), 1 + below(4), any_size(), any_size()};
         for (int j = 0; j < ARENAS; j++)
-            arenas[i][j] = arena_new(&heap, &accounts[i], ARENA_STREAM, j, 0, HEAP_NEVER);
+            arenas[i][j] = arena_new(&heap, &accounts[i], ARENA_STREAM, NULL, 0);
         for (ArenaKind kind = ARENA_UNMAPPED; kind <= ARENA_TRANSIT; kind++) {
-            Arena *only = arena_new(&heap, &accounts[i], kind, -1, 0, HEAP_NEVER);
-            EXPECT(arena_new(&heap, &accounts[i], kind, -1, 0, HEAP_NEVER) == only);
+            Arena *only = arena_new(&heap, &accounts[i], kind, NULL, 0);
+            EXPECT(arena_new(&heap, &accounts[i], kind, NULL, 0) == only);
             arena_release(&heap, only);
             arena_release(&heap, only);
         }
@@ -362,7 +383,7 @@ static void tear_down(void)
             heap_free(&heap, blocks[i]);
     for (int i = 0; i < ACCOUNTS; i++)
         for (int j = 2; j < ARENAS; j++)
-            arena_retire(&heap, arenas[i][j], arenas[i][0], arenas[i][1]);
+            arena_retire(&heap, arenas[i][j], arenas[i][0]);
     for (Extent *page = pages; page < pages + PAGES; page++)
         EXPECT(!page->segment || page_remove(&heap, page, &EVERYTHING) == HEAP_OK);
     for (Segment *segment = segments; segment < segments + SEGMENTS; segment++) {

@@ -7,12 +7,13 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tests.internals import ALL_CACHED, BlockFilter, binding, core, driver, extents
+from tests.internals import ALL_CACHED, NOTHING, binding, core, driver, extents
 from tests.support import GiB, KiB, MiB
 
 from .model import SMALL_MAX, Model, rounded
 
 SEGMENT_SLOTS = 64
+NULL_STREAM = 0, 0, 0
 sizes = st.one_of(
     st.integers(1, 4 * KiB),
     st.sampled_from(
@@ -41,7 +42,7 @@ class Placement(RuleBasedStateMachine):
         self.segments, self.live, self.model = [], [], Model()
 
     def new_arena(self):
-        return core.Arena(self.account, core.ARENA_STREAM)
+        return core.Arena(self.account, core.ARENA_STREAM, NULL_STREAM)
 
     @precondition(lambda self: len(self.segments) < SEGMENT_SLOTS)
     @rule(size=sizes, times=st.integers(1, 4), arena=arena_numbers)
@@ -110,7 +111,7 @@ class Placement(RuleBasedStateMachine):
             for serial, offset, size, state, *_ in core.dump((self.account,), False)[1]
         )
         assert blocks == [(p.segment, p.offset, p.size, p.free) for p in self.model.pieces]
-        idle = [extent.handle for extent in extents.idle_in(self.account, ALL_CACHED)]
+        idle = [extent.handle for extent in extents.extents_in(self.account, ALL_CACHED)]
         assert set(map(self.segments.index, idle)) == self.model.idle_segments()
 
     def teardown(self):
@@ -129,7 +130,7 @@ TestPlacement.settings = settings(max_examples=120, stateful_step_count=60)
 def two_arenas():
     """The first has a 2 MiB segment at address 4096."""
     account = core.PoolCore(0, 0)
-    first, second = (core.Arena(account, core.ARENA_STREAM, stream) for stream in (10, 20))
+    first, second = (core.Arena(account, core.ARENA_STREAM, NULL_STREAM) for _ in range(2))
     segment = core.Segment(4096, 2 * MiB, False, None)
     segment.add_to(first)
     yield account, segment, first, second
@@ -137,8 +138,8 @@ def two_arenas():
 
 
 def take(arena, size, large=False):
-    block = arena.take(size, large, False, False)
-    return block and core.cupy_wrap(block, (0, 0, 0))
+    block = arena.take(size, large, False, 0, NOTHING, False)
+    return block and core.cupy_wrap(block, NULL_STREAM)
 
 
 def test_the_best_fit_is_the_smallest_hole_and_then_the_first(two_arenas):
@@ -169,7 +170,7 @@ def test_placement_stays_exact_when_many_holes_are_of_nearly_one_size(least):
 def test_a_walk_over_the_deepest_bin_needs_no_stack():
     holes = 300_000
     account = core.PoolCore(0, 0)
-    arena = core.Arena(account, core.ARENA_STREAM)
+    arena = core.Arena(account, core.ARENA_STREAM, NULL_STREAM)
     segment = core.Segment(4096, 2 * holes * 512, False, None)
     segment.add_to(arena)
     blocks = [take(arena, 512) for _ in range(2 * holes)]
@@ -183,11 +184,11 @@ def test_a_walk_over_the_deepest_bin_needs_no_stack():
     assert segment.remove(ALL_CACHED)
 
 
-def test_a_block_leaves_its_arena_only_if_it_was_freed_before_the_fence(two_arenas):
+def test_a_block_leaves_its_arena_only_if_it_was_freed_before_the_filters_epoch(two_arenas):
     account, segment, first, second = two_arenas
     early, wall, late, rest = (take(first, size) for size in (MiB // 2, 512, MiB // 2, MiB - 512))
     del early
-    admitted = BlockFilter(completed_epoch=core.tick(), own=second)
+    admitted = ALL_CACHED._replace(freed_by=core.tick(), own=second)
     del late
     assert core.bytes_within(account, admitted) == MiB // 2
     assert not segment.assign(MiB // 2 + 512, 512, second, admitted)

@@ -134,7 +134,7 @@ def test_another_librarys_cache_is_named_and_a_callback_can_empty_it(install_on)
 
 
 @pytest.mark.sim
-def test_a_library_can_take_memory_for_itself_under_a_cache_ceiling(install_on):
+def test_a_library_can_take_memory_for_itself_under_max_cache(install_on):
     install_on(GiB, max_cache="25%")
     assert stamp_of(stamped(GiB - 2 * MiB, 1)) == 1
     assert cupy.cuda.Memory(700 * MiB).ptr

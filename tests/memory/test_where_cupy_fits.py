@@ -188,3 +188,28 @@ def test_a_refusal_changes_nothing(install_on, expandable, guard, size):
         return held
 
     assert held_after(size) == held_after(0)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_job_that_fitted_once_fits_again(install_on, expandable, seed):
+    """As in a notebook, all is freed between runs. The peak is 85% of the device."""
+
+    def run():
+        rng, live = random.Random(seed), []
+        for _ in range(150):
+            size = int(2 ** rng.uniform(20, 29))
+            while sum(array.nbytes for array in live) + size > 0.85 * 4 * GiB:
+                del live[rng.randrange(len(live))]
+            live.append(empty(size))
+            if rng.random() < 0.3:
+                del live[rng.randrange(len(live))]
+
+    install_on(4 * GiB, expandable=expandable)
+    try:
+        run()
+    except allocator.OutOfMemoryError:
+        assert not expandable
+        pytest.skip("it does not fit the first time")
+    for _ in range(4):
+        run()
+    assert stats().ooms == 0

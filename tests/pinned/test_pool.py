@@ -12,6 +12,7 @@ from cupy.cuda import runtime
 
 import allocator
 import allocator.sim
+from tests.internals import backings
 from tests.support import GiB, KiB, MiB, new_stream, run_command, run_on_device, stalled, stats
 
 pinned = cupy.cuda.alloc_pinned_memory
@@ -275,7 +276,7 @@ def test_memory_that_was_pinned_as_ctrl_c_arrived_goes_back(sim):
             raise KeyboardInterrupt
 
     def is_in_backing(frame):
-        return frame.f_code.co_qualname == "PinnedBacking.allocate"
+        return frame.f_code is backings.pinned.__code__
 
     allocator.install(pinned=True)
     before = sim.calls.copy()

@@ -10,7 +10,7 @@ import numpy
 import pytest
 
 import allocator
-from tests.internals import History, device_pools
+from tests.internals import History, device_pools, has_moved_pages
 from tests.support import (
     KiB,
     MiB,
@@ -109,7 +109,7 @@ def test_pages_that_have_two_addresses(sim, model):
         with stalled(stream):
             del arrays[::2]
             arrays.append(stamped(32 * MiB, 9))
-    assert any(pool.has_stale_pages for pool in device_pools())
+    assert any(has_moved_pages(pool) for pool in device_pools())
     model.pause()
     assert (sim.used_bytes, stats().paused_bytes) == (used, 64 * MiB)
     model.resume()

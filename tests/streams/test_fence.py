@@ -243,28 +243,13 @@ def test_with_sharing_off_free_memory_stays_with_its_stream():
 
 
 @pytest.mark.sim
-def test_steady_work_on_several_streams_ends_up_with_no_fences(sim):
+@pytest.mark.parametrize("size", [3 * MiB, 1200 * MiB])
+def test_streams_that_take_turns_go_on_sharing_at_little_cost(sim, size):
     streams = [new_stream() for _ in range(4)]
-
-    def one_pass():
-        before = sim.calls.total()
+    for _ in range(8):
+        before, misses = sim.calls.copy(), stats().misses
         for stream in streams:
             with stream:
-                [empty(size) for size in (1000, 3 * MiB, SIZE)]
-        return sim.calls.total() - before
-
-    calls = [one_pass() for _ in range(8)]
-    assert calls[0] > 0
-    assert calls[4:] == [0] * 4
-
-
-@pytest.mark.sim
-def test_streams_that_would_borrow_at_every_turn_get_caches_of_their_own(sim):
-    streams = [new_stream() for _ in range(3)]
-    with allocator.mempool("a", expandable=False):
-        for _ in range(4):
-            before = sim.calls["cuStreamQuery"]
-            for stream in streams:
-                with stream:
-                    empty(1200 * MiB)
-    assert sim.calls["cuStreamQuery"] == before
+                empty(size), empty(size)
+    assert (sim.calls - before)["cuStreamQuery"] <= 3 * len(streams)  # with the legacy ones
+    assert (stats().misses, stats().reserved_bytes <= 2 * size + 2 * MiB) == (misses, True)

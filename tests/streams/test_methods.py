@@ -6,7 +6,7 @@ import sys
 import cupy
 import pytest
 
-from tests.internals import binding, devices
+from tests.internals import binding, core
 from tests.support import in_thread, new_stream, run_on_device
 
 
@@ -37,10 +37,9 @@ def test_a_stream_is_tracked_exactly_while_it_lives(pool):
     streams = [cupy.cuda.Stream(), Subclass(), cupy.cuda.Stream(null=True)]
     streams.append(cupy.cuda.Stream(ptds=True))
     handles = [vars(stream)["ptr"] for stream in streams]
-    tracked = devices[0].streams.tracked
-    assert [handle in tracked for handle in handles] == [True, True, False, False]
+    assert list(map(core.is_tracked, handles)) == [True, True, False, False]
     del streams
-    assert not tracked.keys() & handles
+    assert not any(map(core.is_tracked, handles))
 
 
 def test_the_methods_keep_their_names(pool):
@@ -53,7 +52,7 @@ def test_the_methods_keep_their_names(pool):
 def test_a_wrapper_that_other_code_has_wrapped_does_nothing_after_uninstall():
     result = run_on_device("""
         import gc
-        from tests.internals import devices
+        from tests.internals import core
         allocator.install()
         cupy.cuda.Stream()
         ours = cupy.cuda.Stream.__init__
@@ -61,6 +60,6 @@ def test_a_wrapper_that_other_code_has_wrapped_does_nothing_after_uninstall():
         allocator.uninstall()
         gc.collect()
         stream = cupy.cuda.Stream()
-        print(stream.ptr in devices[0].streams.tracked)
+        print(core.is_tracked(stream.ptr))
     """)
     assert result == "False"

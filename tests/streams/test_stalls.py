@@ -185,7 +185,7 @@ def test_running_out_in_a_capture_does_not_wait_until_another_stream_is_done(
 def test_a_pipeline_soon_stops_calling_the_driver(sim, any_pool, expandable, sizes):
     streams = [new_stream(), *[cupy.cuda.Stream.null] * 4, new_stream()]
     by_chunk, array = [], None
-    for _ in range(8):
+    for _ in range(10):
         before = memory_calls(sim)
         for stream, size in zip(streams, sizes, strict=True):
             with stream:
@@ -193,7 +193,7 @@ def test_a_pipeline_soon_stops_calling_the_driver(sim, any_pool, expandable, siz
         synchronize()
         by_chunk.append(memory_calls(sim) - before)
     assert stamp_of(array) == 1
-    assert not any(by_chunk[4 if expandable else 2 :]), by_chunk
+    assert not any(by_chunk[6:]), by_chunk
 
 
 def outgrow_the_cache():

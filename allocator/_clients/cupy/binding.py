@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ... import _core
-from ..._backing.cupy import cupy, runtime
 from ..._cuda import driver
+from ..._cuda.cupy import cupy, runtime
 from ..._cuda.streams import PER_THREAD
 from ..._device import captures
 from ..._pools import registry

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..._backing.cupy import cupy
-from ..._holders.table import Holders
+from ..._cuda.cupy import cupy
+from ..._history.holders import Holders
 
 _CuPyError: Any = cupy.cuda.memory.OutOfMemoryError
 

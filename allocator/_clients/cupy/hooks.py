@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from ... import _core
-from ..._backing.cupy import cupy, runtime
+from ..._cuda.cupy import cupy, runtime
 from ..._sizes import round_up
 
 # Hooks that hear from every thread
@@ -38,7 +38,7 @@ def checked_size(size: Any) -> int:
     return count
 
 
-def malloc(pool: _core.Pool, request: object) -> Any:
+def malloc(pool: _core.Routes, request: object) -> Any:
     size = checked_size(request)
     hooks, pointer = _hooks(), None
     facts = {

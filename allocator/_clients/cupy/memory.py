@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from ... import _core
-from ..._backing.cupy import runtime
-from ..._pools.explanation import Exhausted
+from ..._cuda.cupy import runtime
+from ..._slow_path.explanation import Exhausted
 from . import hooks, streams
 
 
-def miss(pool: _core.Pool, request: object) -> Any:
+def miss(pool: _core.Routes, request: object) -> Any:
     size = hooks.checked_size(request)
     place = streams.report_current()
     try:

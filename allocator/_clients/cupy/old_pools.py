@@ -5,8 +5,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from ..._backing.cupy import cupy
 from ..._cuda import driver
+from ..._cuda.cupy import cupy
 from ..._device import captures
 
 

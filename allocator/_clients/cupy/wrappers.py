@@ -1,16 +1,18 @@
-"""Wrappers around the few methods of CuPy's streams and hooks that the allocator must hear of."""
+"""Wrappers around those methods of CuPy's streams, arrays and hooks that the allocator follows."""
 
 import contextlib
 import functools
 import gc
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
 from ... import _core
-from ..._backing.cupy import cupy
+from ..._cuda.cupy import cupy
 from ..._cuda.libraries import Library
-from ..._device.streams import touched, tracked_by_device, unused
+from ..._device.device import get_device
+from ..._policy.release import PAUSE_AFTER_EXPORT
 from . import streams
 
 _memory_hooks = Library("cupy.cuda.memory_hooks", "CuPy")
@@ -20,7 +22,7 @@ _Method = Callable[..., Any]
 
 
 class _Patch:
-    def __init__(self, subclass: type, name: str, around: _Method, in_c: bool = False) -> None:
+    def __init__(self, subclass: type, name: str, around: _Method | tuple[_Method, ...]) -> None:
         self._owner = next(kind for kind in subclass.__mro__ if name in vars(kind))
         self._name = name
         self._original = original = vars(self._owner)[name]
@@ -28,15 +30,15 @@ class _Patch:
 
         @functools.wraps(original)
         def wrapper(*arguments: Any, **keywords: Any) -> Any:
-            if self._active:
+            if self._active and callable(around):
                 return around(original, *arguments, **keywords)
             return original(*arguments, **keywords)
 
         self._wrapper: _Method = wrapper
-        if in_c:
-            state = tracked_by_device, touched, unused
-            self._wrapper = _core.StreamMethod(name, original, wrapper, streams.IN_C[name], *state)
-            functools.update_wrapper(self._wrapper, original)
+        if not callable(around):
+            self._wrapper = functools.update_wrapper(
+                _core.StreamMethod(name, original, *around), original
+            )
         setattr(self._owner, name, self._wrapper)
 
     def undo(self) -> None:
@@ -60,6 +62,9 @@ def set_active(active: bool) -> None:
             _patches.pop().undo()
         if isinstance(vars(_stream_base()).get("ptr"), _core.Watcher):
             del _stream_base().ptr
+        for name, export in _EXPORTS.items():
+            if vars(cupy.ndarray).get(name) is export:
+                delattr(cupy.ndarray, name)
         streams.forget_all()
 
 
@@ -69,9 +74,12 @@ def _stream_base() -> Any:
 
 def _start() -> None:
     stream, hook = cupy.cuda.Stream, cupy.cuda.MemoryHook
-    for name, around in streams.METHODS.items():
-        _patches.append(_Patch(stream, name, around, in_c=name in streams.IN_C))
-    _stream_base().ptr = _core.Watcher("ptr", touched)
+    captures = {"begin_capture": streams.begin_capture, "end_capture": streams.end_capture}
+    for name, around in (streams.IN_C | captures).items():
+        _patches.append(_Patch(stream, name, around))
+    _stream_base().ptr = _core.Watcher()
+    for name in _EXPORTS.keys() - vars(cupy.ndarray).keys():
+        setattr(cupy.ndarray, name, _EXPORTS[name])
     _patches.append(_Patch(hook, "__enter__", _enter_hook))
     _patches.append(_Patch(_memory_hooks.LineProfileHook, "_extract_stackframes", _without_ours))
     # CuPy keeps no list of the streams and hooks that exist already.
@@ -80,6 +88,22 @@ def _start() -> None:
             streams.adopt(found)
         elif issubclass(type(found), hook):
             _core.expect_hooks()
+
+
+def _exported(array: Any) -> Any:
+    """Another library may read the array on a stream that the allocator cannot see."""
+    if export := getattr(array.data.mem, "_export", None):
+        export()
+        get_device(array.data.device_id).exported_until = time.monotonic() + PAUSE_AFTER_EXPORT
+    return super(cupy.ndarray, array)
+
+
+# CuPy defines these on a base class of `ndarray`, which cannot be changed.
+_EXPORTS = {
+    "__cuda_array_interface__": property(lambda array: _exported(array).__cuda_array_interface__),
+    "__dlpack__": lambda array, *given, **named: _exported(array).__dlpack__(*given, **named),
+    "toDlpack": lambda array: _exported(array).toDlpack(),
+}
 
 
 def _enter_hook(original: _Method, hook: Any) -> Any:

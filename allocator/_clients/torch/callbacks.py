@@ -4,11 +4,11 @@ from fractions import Fraction
 
 from ... import _core
 from ..._cuda.streams import LEGACY
-from ..._device import deferred
-from ..._device.device import asking_at, devices_in_use
-from ..._pools import lifetime, release
-from ..._pools.explanation import Exhausted
+from ..._device import captures, deferred
+from ..._device.device import devices_in_use, get_device
 from ..._pools.pool import Allocator
+from ..._slow_path import emptying, lifetime
+from ..._slow_path.explanation import Exhausted
 from ..cupy.memory import as_cupys
 from . import graphs, streams
 
@@ -27,9 +27,9 @@ def serve_from(allocator: Allocator) -> bool:
     return bool(replaced)
 
 
-def serve(pool: _core.Pool, size: int, device: int, stream: int) -> _core.Block | None:
+def serve(pool: _core.Routes, size: int, device: int, stream: int) -> _core.Block | None:
     place = streams.place_of(device, stream)
-    with asking_at(place):
+    with captures.asking_at(place, get_device(device).lock):
         if place.capture:
             graphs.join_pool(place)
         return pool.serve(size, place)
@@ -46,7 +46,7 @@ def record_stream(address: int, stream: int) -> None:
 
 
 def empty_cache() -> None:
-    release.empty_cache(_allocator[0])
+    emptying.empty_cache(_allocator[0])
 
 
 def set_memory_fraction(fraction: float, device: int) -> None:

@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 
+from ... import _core
 from ..._cuda.streams import Place
 from ..._device import captures
 from ..._device.device import get_device
-from ..._pools import capturing
+from ..._graphs import capturing
 from ..._pools.graph_memory import GraphMemory
 from . import streams
 
@@ -45,7 +46,10 @@ def _wrapped(original: Callable[..., Any], around: Callable[..., Any]) -> Callab
 
 def begin_pool(index: int, pool_id: _PoolId) -> None:
     device, place, _local.pool_id = get_device(index), streams.current_place(index), pool_id
-    announce = functools.partial(device.announced.add, pool_id)
+
+    def announce() -> None:
+        device.announced[pool_id] = _core.ban_fences(index)
+
     if place.capture:  # around the body of a conditional node
         announce()
     else:
@@ -54,7 +58,7 @@ def begin_pool(index: int, pool_id: _PoolId) -> None:
 
 def end_pool(index: int, pool_id: _PoolId) -> None:
     _local.pool_id = None
-    get_device(index).announced.discard(pool_id)
+    get_device(index).announced.pop(pool_id, None)
 
 
 def join_pool(place: Place, *, begun_here: bool = False) -> None:
@@ -73,7 +77,7 @@ def _begin(begin_capture: Callable[[], None]) -> None:
         begin_capture()
         join_pool(streams.current_place(), begun_here=True)
     finally:  # Not every release calls the second hook after a failure.
-        device.announced.discard(_local.pool_id)
+        device.announced.pop(_local.pool_id, None)
 
 
 def _end(end_capture: Callable[[], None]) -> None:

@@ -12,10 +12,9 @@ from typing import Any
 # By name, since torch.compile tries to compile any function that names one of its modules.
 from torch.cuda import ExternalStream, Stream, StreamContext, current_stream
 
+from ... import _core
 from ..._cuda import driver
 from ..._cuda.streams import PER_THREAD, Place, capture_on, key_of
-from ..._device.device import get_device
-from ..._device.streams import touched
 
 _new_stream = Stream.__new__
 
@@ -35,16 +34,15 @@ def watch() -> None:
 
 def _adopt(stream: Any) -> Any:
     if stream.stream_id != stream.cuda_stream:  # An external one's id is its handle.
-        get_device(stream.device_index).streams.add_permanent(stream.cuda_stream)
+        _core.track_stream(stream.device_index, stream.cuda_stream, True, True)
     return stream
 
 
 def report(device: int, handle: int) -> None:
-    """Of a stream that is given work."""
-    streams = get_device(device).streams
-    if handle > PER_THREAD and handle not in streams.tracked and handle in _pooled(device):
-        streams.add_permanent(handle)
-    touched.add(handle)
+    """Track a stream that is given work, if it is one of PyTorch's own."""
+    _core.track_stream(device, 0, True, True)  # Its default stream gets work unseen too.
+    if handle > PER_THREAD and not _core.is_tracked(handle) and handle in _pooled(device):
+        _core.track_stream(device, handle, True, True)
 
 
 def is_never_destroyed(device: int, handle: int) -> bool:

@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import pairwise
 
-from allocator._holders.table import Held, holder_key
+from allocator._history.holders import Held, holder_key
 from allocator._inspect.history import Allocation, PoolId, Record
 from allocator._inspect.report.stacks import StackTable, label
 

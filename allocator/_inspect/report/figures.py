@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from itertools import pairwise
 
-from allocator._holders.frames import Attribution, Ignore, short_names
+from allocator._history.frames import Attribution, Ignore, short_names
 from allocator._inspect import idle
 from allocator._inspect.findings import pool_notes
 from allocator._inspect.history import (

@@ -9,7 +9,7 @@ from string import Template
 from typing import Any
 
 from allocator._files import StrPath, atomic_write
-from allocator._holders.frames import Ignore
+from allocator._history.frames import Ignore
 from allocator._inspect.report.figures import describe_snapshot
 from allocator._text import printable
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from allocator._holders.frames import Attribution, Frames, without_launcher
+from allocator._history.frames import Attribution, Frames, without_launcher
 from allocator._text import printable
 
 _MAX_LABEL = 400

@@ -54,8 +54,9 @@ def test_arrays_follow_contexts_stats_and_history():
     assert view.copy_to_host().tolist() == list(range(10, 1000))
     del view
     assert stats().allocations == 0
+    allocator.mempool("a").trim()
     actions = [event["action"] for event in allocator.memory_snapshot()["device_traces"][0]]
-    assert actions == ["segment_alloc", "alloc", "free_requested", "free_completed"]
+    assert actions == ["segment_alloc", "alloc", "free_requested", "free_completed", "segment_free"]
 
 
 def test_either_library_reuses_what_the_other_freed():
@@ -166,8 +167,17 @@ def test_beside_an_untracked_stream_the_pool_stays_small():
         del stream
     assert stats().peak_reserved_bytes <= 10 * SIZE
     allocator.empty_cache()
-    cuda.device_array(SIZE, "uint8")
-    assert stats().pending_bytes == 0
+    for _ in range(3):
+        cuda.device_array(SIZE, "uint8")
+    assert stats().reserved_bytes == SIZE
+
+
+def test_arrays_do_not_wait_for_a_job_that_was_queued_before_them():
+    with stalled(job := new_stream()):
+        stamp(empty(1), 1, job)
+        for _ in range(30):
+            cuda.device_array(SIZE, "uint8")
+        assert stats().peak_reserved_bytes <= 3 * SIZE
 
 
 def test_a_graph_keeps_an_array_that_it_reads():

@@ -18,7 +18,7 @@ from tests.clients.with_torch.tools import (
     stamped,
     tensor,
 )
-from tests.internals import devices, torch_streams
+from tests.internals import core, torch_streams
 from tests.support import MiB, eventually, in_thread, stats, synchronize
 
 SIZE = 8 * MiB
@@ -35,8 +35,7 @@ def side(request):
             yield torch.cuda.ExternalStream(owner.ptr)
     elif request.param == "unannounced":  # as when C++ code takes one
         handle = torch.cuda.Stream(priority=-1).cuda_stream
-        devices[0].streams.permanent.discard(handle)
-        devices[0].streams.tracked.pop(handle, None)
+        core.end_stream(handle)
         yield torch.cuda.ExternalStream(handle)
     else:
         yield torch.cuda.Stream()

@@ -1,1 +1,0 @@
-"""Ways to get device memory and to give it back."""

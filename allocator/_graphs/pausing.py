@@ -1,0 +1,231 @@
+"""`pause()` and `resume()`: a pool's memory leaves its devices, and its addresses stay.
+
+Each does all that can fail first, then flips `is_paused`, and however that went `_settle` brings
+every device in line with the flag. Copies run without the device's lock, so other pools go on.
+"""
+
+import mmap
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from .. import _core
+from .._cuda import driver, staging
+from .._cuda.staging import Piece
+from .._cuda.virtual import Mapping
+from .._device import captures, waiting
+from .._device.device import Device, devices, is_dormant
+from .._pools.device_pool import DevicePool
+from .._pools.pool import Allocator, PoolState
+from .._sizes import format_bytes
+from .._slow_path.explanation import meet
+from .._slow_path.reclaim import HowHard, finish_work_on, reap_everywhere, reclaim
+from .._slow_path.request import BulkRequest
+from .._slow_path.trim import tidy
+from .._stores.extents import EVERYTHING, Extent, extents_in, total
+from .._stores.protocol import Plan
+
+# The names of the pools that refuse requests, by id
+halted: dict[int, str] = {}
+
+
+def require_running(pool_ids: Iterable[int]) -> None:
+    """Refuse to launch a graph that uses a paused pool."""
+    for name in filter(None, map(halted.get, pool_ids)):
+        raise RuntimeError(f"the graph uses the pool {name!r}, which is paused; resume() it first")
+
+
+def pause(allocator: Allocator, state: PoolState, keep: bool) -> None:
+    if not state.options.expandable:
+        raise RuntimeError(f"the pool {state.name!r} cannot be paused without expandable=True")
+    if state.is_resuming and state.is_paused:  # Its recovery may be waiting for the caller.
+        return
+    _require_no_work_in_hand(state, "paused")
+    with state.pause_lock:
+        step = partial(_save, allocator, state, keep)
+        _without_new_captures(sorted(devices), partial(_whole, allocator, state, step))
+
+
+def resume(allocator: Allocator, state: PoolState) -> None:
+    _require_no_work_in_hand(state, "resumed")
+    with state.pause_lock:
+        if state.is_halted:
+            _whole(allocator, state, partial(_restore, allocator, state))
+
+
+def _require_no_work_in_hand(state: PoolState, verb: str) -> None:
+    if is_dormant():
+        raise RuntimeError(f"the pool {state.name!r} cannot be {verb} in a forked process")
+    locks = [state.pause_lock, staging.lock, *(device.lock for device in list(devices.values()))]
+    if any(lock.depth for lock in locks):
+        raise RuntimeError(
+            f"the pool {state.name!r} cannot be {verb} by a hook or a finalizer that has "
+            "interrupted the allocator"
+        )
+
+
+def _without_new_captures(indices: list[int], step: Callable[[], None]) -> None:
+    if not indices:
+        return step()
+    with devices[indices[0]].no_new_captures:
+        return _without_new_captures(indices[1:], step)
+
+
+def _whole(allocator: Allocator, state: PoolState, step: Callable[[], None]) -> None:
+    try:
+        step()
+    finally:
+        try:
+            _settle(allocator, state)
+        except BaseException:
+            _settle(allocator, state)
+            raise
+
+
+def _settle(allocator: Allocator, state: PoolState) -> None:
+    """It bears repeating."""
+    for pool in allocator.parts_of(state):
+        if pool.frozen:
+            staging.finish(pool.device.index)
+        with pool.device.locked():
+            if state.is_paused:
+                _unmap(pool)
+                tidy(pool)
+            else:
+                pool.backup, pool.frozen = {}, False
+    if not state.is_paused:
+        for budget in list(state.budgets.values()):  # also where nothing was left to map
+            budget.core.set_paused(False)
+        halted.pop(state.id, None)
+    state.is_halted, state.is_resuming = state.is_paused, False
+
+
+def _mapping_of(extent: Extent) -> Mapping:
+    memory = extent.handle.memory
+    return memory if isinstance(memory, Mapping) else memory.mapping
+
+
+def _unmap(pool: DevicePool) -> None:
+    for extent in extents_in(pool.core):
+        _mapping_of(extent).discard()
+    pool.core.set_paused(True)
+    pool.frozen = False
+
+
+def _save(allocator: Allocator, state: PoolState, keep: bool) -> None:
+    if state.is_paused:
+        return
+    reap_everywhere()
+    for device in list(devices.values()):
+        ours = [each.device for each in captures.open_now(_core.thread_serial())]
+        if device.index in ours or state in allocator.device_pools.get(device.index, {}):
+            with device.locked():
+                if device.capture_is_open():
+                    raise _capture_error(state, device)
+    halted[state.id], state.is_halted = state.name, True
+    for device in list(devices.values()):
+        with device.lock:  # which also lets a request that is under way finish
+            if pool := allocator.device_pools.get(device.index, {}).get(state):
+                pool.routes.set_open(pool.core, False)
+    for pool in allocator.parts_of(state):
+        extents = _freeze(state, pool)
+        if keep:
+            pool.backup = {extent.address: _room_for(extent) for extent in extents}
+            _copy(pool, staging.to_host, extents)
+    state.is_paused = True
+    _core.log_note({"name": "pause", "pool_id": state.id})
+
+
+def _capture_error(state: PoolState, device: Device) -> RuntimeError:
+    return RuntimeError(
+        f"the pool {state.name!r} cannot be paused while a capture is open on device {device.index}"
+    )
+
+
+def _freeze(state: PoolState, pool: DevicePool) -> list[Extent]:
+    """Wait for the device, and leave the pool only pages that it needs, each at one address."""
+    device = pool.device
+    finish_work_on(device, [pool], waiting.BRIEFLY)
+    is_synced = waiting.synchronize(device)
+    with device.locked():
+        if not is_synced or device.capture_is_open():  # another library's
+            raise _capture_error(state, device)
+        reclaim(pool, EVERYTHING, HowHard.ASKED)
+        tidy(pool)
+        pool.frozen = True
+        extents = extents_in(pool.core)
+    if fixed := total([extent for extent in extents if not _mapping_of(extent)]):
+        raise RuntimeError(
+            f"the pool {state.name!r} cannot be paused: a capture that ran out of memory took "
+            f"{format_bytes(fixed)} from a pool that is not expandable; drop that graph and its "
+            "arrays, and call empty_cache() before capturing it again"
+        )
+    return extents
+
+
+def _room_for(extent: Extent) -> list[Piece]:
+    """Straight from the system, to which it goes back when it is dropped."""
+    stretches = _core.contents(extent.handle)
+    if not stretches:
+        return []
+    try:
+        room = memoryview(mmap.mmap(-1, sum([size for _, size in stretches]), mmap.MAP_PRIVATE))
+    except OSError as error:
+        raise MemoryError(f"the host has no room for the pool's contents: {error}") from None
+    pieces = []
+    for address, size in stretches:
+        pieces.append((address, room[:size]))
+        room = room[size:]
+    return pieces
+
+
+def _copy(
+    pool: DevicePool, direction: Callable[[int, list[Piece]], None], extents: list[Extent]
+) -> None:
+    if pieces := [piece for each in extents for piece in pool.backup.get(each.address, ())]:
+        direction(pool.device.index, pieces)
+
+
+def _restore(allocator: Allocator, state: PoolState) -> None:
+    _settle(allocator, state)  # in case the last attempt failed even at that
+    if not state.is_paused:
+        return
+    state.is_resuming = True
+    pools = allocator.parts_of(state)
+    for pool in pools:
+        plan, is_met = partial(_plan, pool), partial(_has_pages, pool)
+        meet(
+            BulkRequest(
+                allocator, state, pool, "resuming the pool, which stays paused", plan, is_met
+            )
+        )
+    for pool in pools:
+        extents = extents_in(pool.core)
+        with driver.relaxed(pool.device.index):
+            for extent in extents:
+                _mapping_of(extent).map_for_use(pool.device.index)
+        _copy(pool, staging.to_device, extents)
+    state.is_paused = False
+    _core.log_note({"name": "resume", "pool_id": state.id})
+
+
+def _has_pages(pool: DevicePool) -> bool:
+    return not pool.core.paused
+
+
+def _plan(pool: DevicePool) -> Plan:
+    tidy(pool)
+    size = total(extents_in(pool.core))
+    return Plan(size, size, partial(_create_pages, pool))
+
+
+def _create_pages(pool: DevicePool, size: int) -> None:
+    """All or none, so that recovery finds the device as it was."""
+    try:
+        pool.frozen = True
+        for extent in extents_in(pool.core):
+            _mapping_of(extent).renew(pool.device.index)
+        if size <= max(pool.room(), 0):  # A finalizer may have taken it.
+            pool.core.set_paused(False)
+    finally:
+        if pool.core.paused:
+            _unmap(pool)

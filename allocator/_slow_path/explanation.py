@@ -1,0 +1,292 @@
+"""Errors that give every reason: for each source of memory, why it did not serve the request."""
+
+from collections.abc import Iterator
+from typing import TypeVar
+
+from .. import _core
+from .._cuda import driver
+from .._device import captures
+from .._device.filters import ALL_CACHED, FENCEABLE
+from .._errors import CacheLimitError, FragmentationError
+from .._history import recording
+from .._history.holders import Holders
+from .._sizes import format_bytes as size_of
+from .._stores.extents import find_fit
+from .recovery import Attempts, CacheInTheWay, recover
+from .request import BulkRequest, Request
+
+_Error = TypeVar("_Error", bound=MemoryError)
+_LARGEST_LOGGED = 2**63 - 1
+_HOLDERS_NAMED = 5
+
+
+class Exhausted(MemoryError):
+    """Its attributes are those of `OutOfMemoryError`. A client raises its library's error."""
+
+
+def meet(request: BulkRequest) -> None:
+    with request.device.locked():
+        if request.take() or request.grow():
+            return
+    recover_or_explain(request)
+
+
+def recover_or_explain(request: Request) -> _core.Block:
+    attempts = Attempts()
+    try:
+        if block := recover(request, attempts):
+            return block
+    except CacheInTheWay:
+        raise cache_limit(request) from None
+    with request.device.locked():
+        raise out_of_memory(request, attempts)
+
+
+def _with_facts(error: _Error, request: Request, **facts: object) -> _Error:
+    vars(error).update(
+        facts, requested_bytes=request.size, pool=request.pool.name, device=request.device.index
+    )
+    return error
+
+
+def _log(
+    request: Request, free: int, reasons: dict[str, str], advice: list[str], is_oom: bool
+) -> None:
+    pool, size = request.pool, min(request.size, _LARGEST_LOGGED)
+    note = {
+        "limit": pool.overall.limit,
+        "pool_limit": pool.budget.limit,
+        "reasons": dict(reasons),
+        "advice": list(advice),
+    }
+    _core.log_failure(
+        pool.core, free, size, request.place.stream, request.place.capture, note, is_oom
+    )
+
+
+def _refusal(kind: type[_Error], request: Request, option: str, reason: str, advice: str) -> _Error:
+    """The error of a request that could have been served, had an option not forbidden it."""
+    if recording.is_on():
+        with driver.relaxed(request.device.index):
+            _log(request, driver.free_bytes(), {option: reason}, [advice], is_oom=False)
+    return kind(f"{reason} {advice}")
+
+
+def _subject(request: Request) -> str:
+    return (
+        f"{size_of(request.size)} for pool {request.pool.name!r} on device {request.device.index}"
+    )
+
+
+def cache_limit(request: Request) -> CacheLimitError:
+    pool = request.pool
+    cached, limit = pool.overall.core.cached, pool.budget.limit or pool.overall.limit
+    bound = f"the limit of {size_of(limit)}" if pool.room() < request.rounded else "the device"
+    error = _refusal(
+        CacheLimitError,
+        request,
+        "fail_on_cache_limit_hit",
+        f"{_subject(request)} fits {bound} only if some of the {size_of(cached)} of cache is "
+        "released, which fail_on_cache_limit_hit forbids.",
+        "Call allocator.empty_cache() at a point that can afford it, or raise the limit.",
+    )
+    return _with_facts(error, request, cached_bytes=cached, limit=limit)
+
+
+def fragmentation(request: Request, figures: dict[str, int]) -> FragmentationError:
+    allowed = request.pool.options.max_fragments
+    error = _refusal(
+        FragmentationError,
+        request,
+        "max_fragments",
+        f"{_subject(request)} needs new memory, while {size_of(figures['fragmented_bytes'])} lies "
+        f"free in {figures['fragments']} pieces and max_fragments is {allowed}.",
+        "Give long-lived arrays a pool of their own, or use expandable=True.",
+    )
+    facts = {
+        name: figures[name] for name in ("fragments", "fragmented_bytes", "largest_free_bytes")
+    }
+    return _with_facts(error, request, max_fragments=allowed, **facts)
+
+
+def out_of_memory(request: Request, attempts: Attempts) -> Exhausted:
+    """Build the error that gives every reason. It needs the device's lock."""
+    found, pool = _Diagnosis(request, attempts), request.pool
+    reasons, advice = dict(found.reasons()), list(found.advice())
+    _log(request, found.free, reasons, advice, is_oom=True)
+    if found.holders:
+        reasons = {"live arrays": found.holders.in_one_line(), **reasons}
+    error = Exhausted(f"Out of memory allocating {request.size:,} bytes")
+    error.__cause__ = attempts.callback_errors[0] if attempts.callback_errors else None
+    kinds = "reserved", "allocated", "cached", "pending", "graph", "fragmented", "largest_free"
+    return _with_facts(
+        error,
+        request,
+        **{f"{kind}_bytes": found.overall[f"{kind}_bytes"] for kind in kinds},
+        limit=pool.overall.limit,
+        pool_limit=pool.budget.limit,
+        pool_bytes={other.name: other.core.reserved for other in found.pools},
+        device_free_bytes=found.free,
+        device_total_bytes=pool.overall.device_bytes,
+        capture_open=found.capture_open,
+        reasons=reasons,
+        advice=advice,
+        holders=found.holders,
+    )
+
+
+class _Diagnosis:
+    def __init__(self, request: Request, attempts: Attempts) -> None:
+        self.request, self.attempts, self.pool = request, attempts, request.pool
+        self.pools = request.allocator.pools_on(request.device.index)
+        cores = tuple(pool.core for pool in self.pools)
+        self.overall = _core.measure(self.pool.overall.core, cores)
+        self.own = _core.measure(self.pool.core, (self.pool.core,))
+        self.free = driver.free_bytes()
+        self.capture_open = attempts.capture_open or bool(request.place.capture)
+        device_bytes = self.pool.overall.device_bytes
+        self.held_by_others = max(0, device_bytes - self.free - self.overall["reserved_bytes"])
+        # What no stream has taken yet, as in a reserve, is as good as the request's own.
+        own = FENCEABLE._replace(stream=request.place, lends=False, graph_referenced=True)
+        cached = [_core.bytes_within(self.pool.core, each) for each in (ALL_CACHED, own)]
+        self.on_other_streams = max(0, cached[0] - cached[1])
+        has_limit = bool(self.pool.budget.limit or self.pool.overall.limit)
+        self.limited = has_limit and self.pool.room() < request.rounded
+        self.holders = self._holders() if recording.is_on() else Holders()
+
+    def _holders(self) -> Holders:
+        """Past its own limit, only the pool's own arrays are in the way."""
+        pools = [self.pool] if self.pool.budget.room < self.request.rounded else self.pools
+        blocks = recording.live_blocks({pool.core: pool.name for pool in pools})
+        live = (block._replace(label=None) for block in blocks)  # so that each line is named once
+        return Holders.of(live, "Held at the failure", recording.attribution(), _HOLDERS_NAMED)
+
+    def reasons(self) -> Iterator[tuple[str, str]]:
+        if self.request.purpose:
+            yield "request", f"it is for {self.request.purpose}"
+        yield "limit", self._limit()
+        yield "fragmentation", self._fragmentation()
+        yield "other streams", self._other_streams()
+        yield "pending frees", self._amount("pending", "waits for recorded streams")
+        yield "idle segments", self._idle()
+        for pool in self.pools:
+            if pool.name != "default" or pool is not self.pool:
+                core, state = pool.core, " (closed)" * pool.budget.closed
+                usage = f"{size_of(core.allocated)} in use of {size_of(core.reserved)} held"
+                kept = f", with a reserve of {size_of(core.reserve)}" * bool(core.reserve)
+                kept += f", and {size_of(core.paused_bytes)} paused" * core.paused
+                yield f"pool {pool.name!r}{state}", usage + kept
+        yield "graphs", self._amount("graph", "is held for graphs, captured or being captured")
+        yield "capture", self._capture()
+        yield "garbage collector", self._skipped() or "ran, and did not free enough"
+        yield "on_oom callbacks", self._callbacks()
+        yield "device", self._device()
+
+    def _amount(self, kind: str, verb: str) -> str:
+        count = self.overall[f"{kind}_bytes"]
+        return f"{size_of(count)} {verb}" if count else "none"
+
+    def _limit(self) -> str:
+        parts = [
+            f"{size_of(budget.core.reserved)} reserved of {whose} {size_of(budget.limit)}"
+            + (", which leaves too little" if budget.room < self.request.rounded else "")
+            for whose, budget in (
+                ("this pool's", self.pool.budget),
+                ("the overall", self.pool.overall),
+            )
+            if budget.limit
+        ]
+        return "; ".join(parts) or "off"
+
+    def _fragmentation(self) -> str:
+        own = self.own
+        largest = f"the largest free piece is {size_of(own['largest_free_bytes'])}"
+        if not own["fragments"]:
+            return f"none; {largest}"
+        pieces = f"{own['fragments']} piece" + "s" * (own["fragments"] > 1)
+        return (
+            f"{size_of(own['fragmented_bytes'])} is free in {pieces} beside live arrays; {largest}"
+        )
+
+    def _other_streams(self) -> str:
+        held = f"{size_of(self.on_other_streams)} is cached for them"
+        if not self.pool.options.share_streams:
+            return f"off (share_streams=False); {held}"
+        if not self.on_other_streams:
+            return "nothing is cached for them"
+        return f"{held}, " + (
+            "and a capture forbids the fence that would free it up"
+            if self.capture_open
+            and find_fit(self.pool.core, self.request.rounded, self.request.large, ALL_CACHED)
+            else "in pieces that are too small"
+        )
+
+    def _idle(self) -> str:
+        idle = sum(pool.core.idle for pool in self.pools)
+        released = self.attempts.released_bytes
+        done = f"released {size_of(released)}, which was not enough" if released else ""
+        why = self._skipped() or "not released, as that would not be enough"
+        left = f"{size_of(idle)} idle, {why}" if idle else ""
+        return "; ".join(filter(None, (done, left))) or "none"
+
+    def _capture(self) -> str:
+        if not self.capture_open:
+            return "none is open"
+        return "a CUDA graph capture is open, so nothing may be released or waited for"
+
+    def _skipped(self) -> str:
+        if self.attempts.hopeless:
+            return "skipped, since the request is larger than the limit or the device"
+        return "" if self.attempts.collected else "skipped because of the capture"
+
+    def _callbacks(self) -> str:
+        attempts = self.attempts
+        if not self.request.allocator.oom_callbacks:
+            return "off (none is registered)"
+        if attempts.inside_callback:
+            return "skipped, since this request comes from one"
+        if attempts.collected and not attempts.callback_calls:
+            return "skipped, since freeing in their pools would not help"
+        raised = "".join(f"; one raised {error!r}" for error in attempts.callback_errors)
+        return self._skipped() or f"{attempts.callback_calls} call(s) freed too little{raised}"
+
+    def _device(self) -> str:
+        return (
+            f"{size_of(self.free)} free of {size_of(self.pool.overall.device_bytes)}; "
+            f"this allocator holds {size_of(self.overall['reserved_bytes'])}, and other libraries "
+            f"and processes hold {size_of(self.held_by_others)}"
+        )
+
+    def advice(self) -> Iterator[str]:
+        wanted, options = self.request.rounded, self.pool.options
+        if self.limited:
+            yield f"Raise the limit by at least {size_of(wanted - self.pool.room())}."
+        if self.attempts.hopeless:
+            yield "Ask for less at a time: process the data in pieces, or check the array's shape."
+            return
+        if self.capture_open and self.overall["cached_bytes"]:
+            yield "Call allocator.empty_cache() before the capture begins, or retry after it ends."
+        room = max(0, min(self.pool.room(), self.free))
+        fragmented = self.overall["fragmented_bytes"] + room >= wanted > room
+        if fragmented and not options.expandable:
+            yield "Use expandable=True, which can put the fragmented memory to use."
+        if fragmented:
+            yield "Give long-lived arrays a pool of their own, with allocator.mempool()."
+        if self.on_other_streams and not options.share_streams:
+            yield "Turn share_streams on."
+        if self.overall["graph_bytes"] and captures.any_closed_graph_lives():
+            yield "Drop graphs that are no longer needed, or capture them into one pool=."
+        if not self.limited and self.held_by_others >= wanted - room > 0:
+            yield "Empty other libraries' caches, as with allocator.on_oom(torch.cuda.empty_cache)."
+        if not self.overall["allocated_bytes"]:
+            yield "Ask for less at a time, or use a larger device."
+            return
+        lines = (
+            "allocator.holders() lists the lines that hold the rest"
+            if self.holders
+            else "`python -m allocator run --report FILE` shows which lines hold the rest"
+        )
+        yield (
+            f"Free some of the {size_of(self.overall['allocated_bytes'])} of live arrays. "
+            f"Cached FFT plans count (cupy.fft.config.get_plan_cache().clear()), and {lines}."
+        )

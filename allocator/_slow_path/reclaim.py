@@ -1,0 +1,97 @@
+"""Giving memory back to the driver. All of it goes through `reclaim`."""
+
+import time
+from collections.abc import Callable, Iterable
+from enum import IntEnum
+
+from .. import _core
+from .._device import captures, deferred, waiting
+from .._device.device import Device, devices
+from .._device.filters import ALL_CACHED, PASSED, BlockFilter
+from .._policy.release import pause_after
+from .._pools.device_pool import DevicePool, PinnedPool
+from .._stores.extents import EVERYTHING, Extent
+
+Pool = DevicePool | PinnedPool
+
+
+class HowHard(IntEnum):
+    UNASKED = 0  # only what waits for nothing, as far as the last fence could see
+    TRIMMING = 1  # the same, but another library's use of an exported array is no obstacle
+    ASKED = 2  # The driver may wait for the device.
+    LAST_RESORT = 3  # also what a graph that could not be read may have been using
+
+
+def can_release_unasked(pool: Pool, how_hard: HowHard = HowHard.UNASKED) -> bool:
+    """It takes a fence that was run under this hold of the lock."""
+    if not pool.store.release_waits:
+        return not any(device.found & _core.FOUND_CAPTURE for device in pool.devices)
+    now, heeds_exports = time.monotonic(), how_hard == HowHard.UNASKED
+    return not any(
+        device.found or now < max(device.stalled_until, device.exported_until * heeds_exports)
+        for device in pool.devices
+    )
+
+
+def reclaim(
+    pool: Pool,
+    goal: int,
+    how_hard: HowHard,
+    among: BlockFilter = PASSED,
+    choose: Callable[[list[Extent]], Iterable[Extent]] = list,
+) -> int:
+    """Release idle extents that `choose` picks until they add up to `goal`, and return their bytes.
+
+    It needs the pool's lock. Where it was asked to, the caller has seen that no capture is open.
+    """
+    is_timed = how_hard < HowHard.ASKED and pool.store.release_waits
+    admitted, released = among._replace(graph_referenced=how_hard == HowHard.LAST_RESORT), 0
+    if goal <= 0 or (how_hard < HowHard.ASKED and not can_release_unasked(pool, how_hard)):
+        return 0
+    pool.store.tidy()  # A page goes back only once it has no address left.
+    chosen = list(choose(pool.store.idle(admitted, min(4 * goal, EVERYTHING))))
+    # A fence asks only streams in use, and a capture may have begun on a handle that was kept.
+    unasked = pool.devices if chosen and how_hard < HowHard.ASKED else []
+    if any(_core.any_stream_captures(device.index) for device in unasked):
+        return 0
+    for extent in chosen:
+        if released >= goal or pool.frozen:
+            break
+        began = time.monotonic()
+        released += pool.store.release(extent, admitted) * extent.size
+        took = time.monotonic() - began
+        if is_timed and (pause := pause_after(took, extent.size, isinstance(pool, PinnedPool))):
+            pool.core.count(_core.COUNT_WAITS)
+            pool.core.count(_core.COUNT_WAIT_NANOSECONDS, int(took * 1e9))
+            for device in pool.devices:
+                device.stalled_until = began + pause
+            break
+    return released
+
+
+def reap_everywhere() -> None:
+    """A graph that spans devices is known only to the one where its capture began."""
+    deferred.process_frees()
+    for device in list(devices.values()):
+        device.reap_graphs()
+
+
+def finish_work_on(device: Device, pools: list[DevicePool], for_peers: float) -> None:
+    """Wait until all that these pools have cached or pending is out of use."""
+    with device.locked():
+        for pool in [] if captures.any_graph_lives() else pools:
+            if pool.core.lost_blocks:
+                pool.core.salvage(pool.core.unowned(True))
+        so_far = ALL_CACHED._replace(freed_by=_core.tick())
+
+    def is_blocked() -> bool:
+        passed = so_far._replace(reach=_core.REACH_PASSED)
+        with device.locked():
+            return any(
+                _core.bytes_within(pool.core, so_far) > _core.bytes_within(pool.core, passed)
+                or not (pool.store.tidy(True) or device.reentered)
+                for pool in pools
+                if not pool.frozen
+            )
+
+    waiting.finish_work(device, [pool.core for pool in pools], is_blocked, for_peers)

@@ -1,0 +1,299 @@
+"""Out of memory: every source in turn, searching the free lists again after each."""
+
+import gc
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from .. import _core
+from .._cuda import driver
+from .._device import captures, waiting
+from .._device.filters import ALL_CACHED, PASSED, BlockFilter
+from .._pools import registry
+from .._pools.budget import UNLIMITED
+from .._pools.device_pool import DevicePool
+from .._pools.pool import PoolState
+from .._sizes import round_up
+from .._stores.extents import EVERYTHING, find_fit, total
+from .._stores.protocol import Plan
+from .reclaim import HowHard, finish_work_on, reap_everywhere, reclaim
+from .request import Request
+
+# Other threads may take what a wait has freed, or cut it short with a capture.
+_WAITS = 4
+
+_this_thread = threading.local()
+
+
+@dataclass
+class Attempts:
+    """What was tried, for the error to tell."""
+
+    hopeless: bool = False
+    capture_open: bool = False
+    released_bytes: int = 0
+    collected: bool = False
+    inside_callback: bool = False
+    callback_calls: int = 0
+    callback_errors: list[Exception] = field(default_factory=list)
+
+
+class CacheInTheWay(Exception):
+    """The request fits only if cache is released, and the pool was told to fail instead."""
+
+
+def most_possible(request: Request) -> int:
+    """More than this would not fit even if all else were freed."""
+    pool = request.pool
+    if pool.store.is_native:
+        return pool.capacity
+    return min(pool.budget.limit or UNLIMITED, pool.overall.limit or UNLIMITED)
+
+
+def shortfall(request: Request, plan: Plan) -> int:
+    """An estimate of how many bytes must go back before the plan fits."""
+    free = driver.free_bytes() if request.pool.store.is_native else UNLIMITED
+    return plan.least - min(request.pool.room(), free)
+
+
+def recover(request: Request, attempts: Attempts) -> _core.Block | None:
+    return waiting.ahead_of_captures([request.device], partial(_recover, request, attempts))
+
+
+def _recover(request: Request, attempts: Attempts) -> _core.Block | None:
+    device = request.device
+    request.pool.core.count(_core.COUNT_RETRIES)
+    reap_everywhere()
+    captures.stop_holding_transient_blocks()
+    with device.locked():
+        for budget in request.pool.budget, request.pool.overall:
+            budget.device_bytes = driver.total_bytes(device.index)  # A simulated one can change.
+        attempts.hopeless = request.rounded > most_possible(request)
+        request.is_urgent = True
+        request.fence()
+        if attempts.hopeless:
+            return _from_any_cache(request, last_resort=True)
+
+    if not waiting.outlast_captures(device, 0):
+        with device.locked():
+            if block := _despite_capture(request):
+                return block
+        with request.waiting():
+            if not waiting.outlast_captures(
+                device, 0 if request.place.capture else waiting.DURING_CAPTURE
+            ):
+                attempts.capture_open = True
+                return _within_capture(request)
+
+    if block := _make_room(request, attempts):
+        return block
+    attempts.collected = True
+    gc.collect()
+    gc.collect()  # for what the first pass's finalizers let go of
+    block = _make_room(request, attempts) or _call_back(request, attempts)
+    attempts.capture_open = block is None and not waiting.outlast_captures(device, 0)
+    return block
+
+
+def _from_any_cache(request: Request, *, last_resort: bool = False) -> _core.Block | None:
+    """Take any cached fit, however large its segment and whichever its size class."""
+    usable = request.usable(last_resort)
+    return request.take(usable) or request.take(usable, large=not request.large)
+
+
+def _await(
+    request: Request,
+    attempt: Callable[[], _core.Block | None],
+    timeout: float | None,
+    give_up: Callable[[], object] = bool,
+) -> _core.Block | None:
+    block = None
+
+    def is_over() -> object:
+        nonlocal block
+        with request.device.locked():
+            request.device.process_events()
+            request.fence()
+            block = attempt()
+            return block or give_up()
+
+    waiting.poll(is_over, timeout)
+    return block
+
+
+def _despite_capture(request: Request, last_resort: bool = False) -> _core.Block | None:
+    """Try only the steps that free, fence and synchronise nothing."""
+    return (
+        _from_any_cache(request, last_resort=last_resort)
+        or request.adopt(request.usable(last_resort), request.siblings(), EVERYTHING)
+        or request.grow(last_resort=last_resort)
+    )
+
+
+def _within_capture(request: Request) -> _core.Block | None:
+    attempt, work = partial(_despite_capture, request), (request.device.index, _core.tick())
+    block = _await(request, attempt, waiting.DURING_CAPTURE, lambda: not waiting.is_busy(*work))
+    # The driver may say that a graph is gone a moment after it has been destroyed.
+    if not block and captures.any_closed_graph_lives():
+        block = _await(request, attempt, waiting.BRIEFLY)
+    with request.device.locked():
+        return block or _despite_capture(request, last_resort=True)
+
+
+def _make_room(request: Request, attempts: Attempts) -> _core.Block | None:
+    """First without waiting for the device, since its work may be waiting for this thread."""
+    device = request.device
+
+    def attempt(waited: bool) -> _core.Block | None:
+        device.process_events()
+        request.fence()
+        # Splitting a segment that is much too large could pin it, but is better than a stall.
+        return (
+            request.take(request.usable(), limit_waste=True)
+            or (_from_any_cache(request) if device.found else None)
+            or _grow_by_releasing(request, attempts, waited)
+            or _from_any_cache(request)
+        )
+
+    def drained() -> bool:
+        streams = waiting.unfinished(device.index, _core.HEAP_NEVER)
+        return device.reentered or not any(each.holds and each.marks for each in streams)
+
+    for _ in range(_WAITS):
+        with device.locked():
+            if block := attempt(False):
+                return block
+            if not _waiting_could_help(request):
+                break
+            any_pending = any(pool.core.pending for pool in _donors(request))
+        with request.waiting():
+            if any_pending and (block := _await(request, request.take, None, drained)):
+                return block
+            can_release = waiting.outlast_captures(device, waiting.DURING_CAPTURE)
+            finish_work_on(device, _donors(request), for_peers=0)
+        with device.locked():
+            block = attempt(True) or _from_any_cache(request, last_resort=True)
+        if block or not can_release:
+            return block
+    return None
+
+
+def _donors(request: Request) -> list[DevicePool]:
+    """The pools whose idle memory could make room, the request's own first."""
+    everyone = request.pool, *request.siblings(), *registry.pools_on(request.device.index)
+    return list(dict.fromkeys(everyone))
+
+
+def _releasing_could_help(request: Request, plan: Plan, admitted: BlockFilter) -> bool:
+    """If not, nothing is released, and the failure leaves the allocator as it was."""
+    own, old_pools = request.pool, request.allocator.old_pools
+    idle = {pool: plan.spares(pool.store.idle(admitted)) for pool in _donors(request)}
+    ours = sum(total(idle[pool]) for pool in idle if pool.overall is own.overall)
+    if plan.least > min(own.budget.room + total(idle[own]), own.overall.room + ours):
+        return False
+    # Freeing an allocation can return more than its size, up to a whole page.
+    gain = sum(round_up(extent.size, _core.HEAP_PAGE) for each in idle.values() for extent in each)
+    gain += old_pools.cached_bytes(request.device.index) if old_pools else 0
+    # The driver's figure for free memory can be far too low, so only our own bytes rule it out.
+    most_free = own.overall.device_bytes - own.overall.core.reserved + gain
+    return gain > 0 and (not own.store.is_native or plan.least <= most_free)
+
+
+def _waiting_could_help(request: Request) -> bool:
+    own = request.pool
+    eventually = request.usable(last_resort=True)._replace(
+        reach=_core.REACH_ALL if request.usable().lends else _core.REACH_STREAM
+    )
+    plan = request.plan(eventually)
+    return (
+        any(pool.core.pending for pool in _donors(request))
+        or bool(own.core.reserve and own.core.cached and not own.store.release_waits)
+        or not own.store.tidy()
+        or any(
+            find_fit(own.core, request.rounded, large, eventually)
+            for large in (False, True)
+            if not request.purpose
+        )
+        or plan.least < request.plan().least  # It could build on pages where they lie.
+        or _releasing_could_help(request, plan, ALL_CACHED)
+    )
+
+
+def _grow_by_releasing(request: Request, attempts: Attempts, waited: bool) -> _core.Block | None:
+    """Release just enough; then everything; and last, what a graph may have been reading."""
+    device, own = request.device, request.pool
+    if (block := request.grow()) or device.capture_is_open():
+        return block
+    steps = [(False, False), (True, False), (True, True)] if waited else [(False, False)]
+    for everything, last_resort in steps:
+        quiet = PASSED._replace(graph_referenced=last_resort)
+        plan = request.plan(request.usable(last_resort))
+        could_help = _releasing_could_help(request, plan, quiet)
+        if own.options.fail_on_cache_limit_hit and could_help:
+            raise CacheInTheWay
+        if could_help and waited and request.allocator.old_pools:
+            request.allocator.old_pools.empty(device.index)
+        for pool in _donors(request) if could_help else []:
+            # Another allocator's memory does not count toward this one's limit.
+            related = pool.overall is own.overall
+            goal = shortfall(request, plan) if related else plan.least - driver.free_bytes()
+            how_hard = HowHard.LAST_RESORT if last_resort else HowHard.ASKED
+            goal = EVERYTHING if everything else goal
+            attempts.released_bytes += reclaim(pool, goal, how_hard, PASSED, plan.spares)
+        if (could_help or last_resort) and (block := request.grow(last_resort=last_resort)):
+            return block
+    return None
+
+
+def _call_back(request: Request, attempts: Attempts) -> _core.Block | None:
+    """Once each, and then for as long as they set records for memory freed, so it must end."""
+    callbacks = list(request.allocator.oom_callbacks.values())
+    attempts.inside_callback = getattr(_this_thread, "calling_back", False)
+    if attempts.inside_callback:
+        return None
+    least_allocated, most_free = _usage(request)
+    while callbacks:
+        allocated, free = least_allocated, most_free
+        for callback in callbacks.copy():
+            if callback.frees_in and not _freeing_could_help(request, callback.frees_in):
+                continue
+            attempts.callback_calls += 1
+            try:
+                _this_thread.calling_back = True
+                callback.call()
+            except Exception as error:
+                attempts.callback_errors.append(error)
+                callbacks.remove(callback)
+            finally:
+                _this_thread.calling_back = False
+            allocated, free = _usage(request)
+            request.pool.core.count(_core.COUNT_RETRIES)
+            if block := _make_room(request, attempts):
+                for raised in attempts.callback_errors:
+                    warnings.warn(f"an on_oom callback raised {raised!r}", RuntimeWarning, 2)
+                return block
+        if allocated >= least_allocated and free <= most_free:
+            break
+        least_allocated, most_free = min(least_allocated, allocated), max(most_free, free)
+    return None
+
+
+def _freeing_could_help(request: Request, state: PoolState) -> bool:
+    own = request.pool
+    with request.device.locked():
+        pool = request.allocator.device_pools[request.device.index].get(state)
+        if pool is own:
+            return bool(own.core.in_use or own.core.paused_bytes)
+        if not (pool and pool.core.in_use and pool.core.reserved > pool.core.reserve):
+            return False
+        plan = request.plan(request.usable(last_resort=True))
+        return plan.least <= own.budget.room + total(plan.spares(own.store.idle(ALL_CACHED)))
+
+
+def _usage(request: Request) -> tuple[int, int]:
+    """Our live bytes, and the device's bytes that nobody else holds."""
+    core = request.pool.overall.core
+    with driver.relaxed(request.device.index):
+        return core.allocated, driver.free_bytes() + core.reserved

@@ -1,0 +1,1 @@
+"""Where memory comes from: whole segments, pages, or pinned segments, behind one protocol."""

@@ -1,0 +1,121 @@
+/* The callable that CuPy calls for pinned host memory, and the object whose destructor frees it. */
+#include "clients.h"
+
+typedef struct {
+    PyObject_HEAD
+    Block *block;
+    uint64_t ptr, size;
+    bool is_staged; /* CuPy keeps it until its one copy is done. */
+    PyObject *state;
+} PinnedObject;
+
+/* The items of the tuple that each callable is bound to */
+enum { ROUTES, UPLOADERS, POINTER_TYPE, MEMORY_TYPE, ON_MISS, STATE_SIZE };
+
+static PyObject *pinned_free(PinnedObject *self, PyObject *UNUSED(nothing))
+{
+    Block *block = __atomic_exchange_n(&self->block, NULL, __ATOMIC_ACQ_REL);
+    Place place;
+
+    self->ptr = self->size = 0;
+    runtime_lock();
+    int device = this_thread && this_thread->last ? this_thread->last->device : 0;
+    if (block && self->is_staged)
+        core_return(block);
+    runtime_unlock();
+    if (block && !self->is_staged) {
+        cupy_place_in_destructor(&place, device);
+        python_free(block, &place);
+    }
+    Py_RETURN_NONE;
+}
+
+static void pinned_dealloc(PinnedObject *self)
+{
+    Py_DECREF(pinned_free(self, NULL));
+    Py_XDECREF(self->state);
+    object_free(self);
+}
+
+/* For `isinstance` */
+static PyObject *pinned_get_class(PinnedObject *self, void *UNUSED(closure))
+{
+    return Py_NewRef(PyTuple_GET_ITEM(self->state, MEMORY_TYPE));
+}
+
+static PyMemberDef pinned_members[] = {
+    {"ptr", T_ULONG, offsetof(PinnedObject, ptr), READONLY, NULL},
+    {"size", T_ULONG, offsetof(PinnedObject, size), READONLY, NULL},
+    {NULL},
+};
+static PyMethodDef pinned_methods[] = {{"free", (PyCFunction)pinned_free, METH_NOARGS, NULL}, {0}};
+static PyGetSetDef pinned_properties[] = {{"__class__", (getter)pinned_get_class, 0, 0, 0}, {0}};
+
+static PyObject *pinned_to_int(PinnedObject *self)
+{
+    return PyLong_FromUnsignedLong(self->ptr);
+}
+
+static PyType_Slot pinned_slots[] = {
+    {Py_tp_dealloc, pinned_dealloc}, {Py_tp_members, pinned_members},   {Py_nb_int, pinned_to_int},
+    {Py_tp_methods, pinned_methods}, {Py_tp_getset, pinned_properties}, {0},
+};
+
+PyType_Spec pinned_spec = {"allocator._core.PinnedMemory", sizeof(PinnedObject), 0,
+                           FINAL_TYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION, pinned_slots};
+
+/* NULL with no error for zero bytes. */
+static Block *take(PyObject *state, PyObject *request, bool is_staged)
+{
+    Routes *routes = &((RoutesObject *)PyTuple_GET_ITEM(state, ROUTES))->routes;
+    Py_ssize_t size = PyLong_CheckExact(request) ? PyLong_AsSsize_t(request) : 0;
+    Block *block = NULL;
+    Place place;
+
+    if (size > 0 && (uint64_t)size <= HEAP_SIZE_MAX && driver.capture_info &&
+        cupy_report_streams(&place) && !place.capture)
+        block = pool_alloc(routes, size, &(Place){HOST, NO_STREAM, 0}, false, NULL);
+    if (block)
+        return block;
+    PyErr_Clear(); /* Python has better words for what is wrong. */
+    PyObject *handle = PyObject_CallFunction(PyTuple_GET_ITEM(state, ON_MISS), "OO", request,
+                                             is_staged ? Py_True : Py_False);
+    block = handle && handle != Py_None ? block_claim(handle) : NULL;
+    Py_XDECREF(handle);
+    return block;
+}
+
+static PyObject *pinned_malloc(PyObject *state, PyObject *arguments, PyObject *keywords)
+{
+    PyObject *size = PyTuple_GET_SIZE(arguments) == 1 ? PyTuple_GET_ITEM(arguments, 0) : NULL;
+    PinnedObject *memory;
+
+    if (((!size || keywords) &&
+         !PyArg_ParseTupleAndKeywords(arguments, keywords, "O", (char *[]){"size", NULL}, &size)) ||
+        !(memory = (PinnedObject *)PyType_GenericAlloc(types.pinned, 0)))
+        return NULL;
+    memory->state = Py_NewRef(state);
+    memory->is_staged = PyEval_GetGlobals() == PyTuple_GET_ITEM(state, UPLOADERS);
+    if ((memory->block = take(state, size, memory->is_staged))) {
+        memory->ptr = block_address(memory->block);
+        memory->size = memory->block->size;
+    }
+    PyObject *pointer_type = PyTuple_GET_ITEM(state, POINTER_TYPE);
+    PyObject *pointer =
+        PyErr_Occurred() ? NULL : PyObject_CallFunction(pointer_type, "Oi", memory, 0);
+    Py_DECREF(memory);
+    return pointer;
+}
+
+static PyObject *bind_pinned(PyObject *UNUSED(module), PyObject *state)
+{
+    static PyMethodDef method = {"malloc", _PyCFunction_CAST(pinned_malloc),
+                                 METH_VARARGS | METH_KEYWORDS, NULL};
+
+    if (PyTuple_GET_SIZE(state) != STATE_SIZE ||
+        !Py_IS_TYPE(PyTuple_GET_ITEM(state, ROUTES), types.routes))
+        return PyErr_Format(PyExc_TypeError, "expected routes, and four more arguments");
+    return PyCFunction_New(&method, state);
+}
+
+PyMethodDef pinned_functions[] = {{"bind_pinned", bind_pinned, METH_VARARGS, NULL}, {NULL}};

@@ -1,0 +1,34 @@
+/* A model of what CuPy's own pool would do with the same large requests. It has the same best fit,
+ * a cache for each stream, and a chunk of its own for each miss. It holds no memory.
+ *
+ * It gives a pool the floor that it must stay under, and says when a dropped array would be
+ * overwritten on CuPy's pool too. All of it runs under the lock.
+ */
+#ifndef ALLOCATOR_MODEL_H
+#define ALLOCATOR_MODEL_H
+
+#include "streams.h"
+
+typedef struct Model Model;
+
+/* A model starts as NULL. For want of host memory, it leaves a request out. */
+void model_take(Model **, Block *);
+
+/* The block must be `modelled`. */
+void model_free(const Block *);
+
+/* The free block that CuPy's pool would split for a request on the arena's stream, or NULL. Its
+ * `freed_at` counts only parts that have crossed streams. */
+const Block *model_fit(const Arena *, uint64_t size);
+
+/* What CuPy's pool would hold from the driver. */
+uint64_t model_bytes(const Model *);
+
+/* The stream is gone for good. CuPy's pool would keep its cache. */
+void model_disown(Arena *);
+
+/* Drops the idle chunks, as CuPy's `free_all_blocks` would. */
+void model_empty(Model *);
+void model_destroy(Model *);
+
+#endif
