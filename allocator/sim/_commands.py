@@ -1,13 +1,14 @@
 """The work that a stream can be given: copies, fills, kernels and host functions."""
 
 from collections.abc import Callable, Iterable
-from ctypes import addressof, c_char
+from ctypes import addressof, c_char, c_int32, c_uint32
+from functools import partial
 
 from allocator.sim import _libcuda
 from allocator.sim._contexts import Contexts
-from allocator.sim._errors import Status, require
+from allocator.sim._errors import Status, not_modelled, require
 from allocator.sim._functions import Launch, words_in
-from allocator.sim._regions import READ, READ_WRITE, Kind, MemoryMap, Span
+from allocator.sim._regions import READ, READ_WRITE, Kind, Mapping, MemoryMap, Span
 from allocator.sim._stream_table import LEGACY
 from allocator.sim._streams import Streams
 from allocator.sim._work import Copy, Fill, HostCall, Scheduler, Work
@@ -36,12 +37,40 @@ class Commands:
     def copy_async(self, dst: int, src: int, size: int, kind: int, stream: int) -> None:
         self.copy_2d_async(dst, size, src, size, size, 1, kind, stream)
 
-    def copy_peer(
-        self, dst: int, dst_device: int, src: int, src_device: int, size: int, stream: int = LEGACY
+    def copy_peer(self, dst: int, dst_device: int, src: int, src_device: int, size: int) -> None:
+        if work := self._peer_copy(dst, dst_device, src, src_device, size):
+            ends = (self._contexts.primary[index] for index in (dst_device, src_device))
+            self._streams.serialize(work, {self._contexts.current(), *ends})
+
+    def copy_peer_async(
+        self, dst: int, dst_device: int, src: int, src_device: int, size: int, stream: int
     ) -> None:
-        for device in (dst_device, src_device):
-            self._contexts.device(device).held_by_runtime = True
-        self.copy_async(dst, src, size, DEVICE_TO_DEVICE, stream)
+        target = self._streams.use_for_launch(stream)
+        if work := self._peer_copy(dst, dst_device, src, src_device, size):
+            self._streams.submit(target, work)
+
+    def _peer_copy(
+        self, dst: int, dst_device: int, src: int, src_device: int, size: int
+    ) -> Work | None:
+        """Each end is touched by its own device, so neither needs access to the other."""
+        writer, reader = map(self._contexts.device, (dst_device, src_device))
+        writer.held_by_runtime = reader.held_by_runtime = True
+        if size == 0:
+            return None
+        dst_kind, src_kind = self._map.kind(dst), self._map.kind(src)
+        require(size > 0 and Kind.PAGEABLE not in (dst_kind, src_kind))
+        spans = Span(dst, size, READ_WRITE, writer), Span(src, size, READ, reader)
+        copy = Copy(dst, dst_kind, size, src, src_kind, size, size, 1)
+        return self._scheduler.describe(
+            "a copy", partial(_libcuda.copy, dst, src, size), spans, copy
+        )
+
+    def _needs_peer_copy(self, dst: int, src: int) -> bool:
+        """A plain copy takes only cudaMalloc's memory between devices without peer access."""
+        to, source = self._map.find(dst), self._map.find(src)
+        if not to or not source or to.device.can_access(source.device):
+            return False
+        return isinstance(to, Mapping) or isinstance(source, Mapping)
 
     def copy_2d(
         self, dst: int, dpitch: int, src: int, spitch: int, width: int, height: int, kind: int
@@ -68,6 +97,7 @@ class Commands:
             return
         dst_kind, src_kind = self._map.kind(dst), self._map.kind(src)
         require(dst and src)
+        require(not (dst_kind is src_kind is Kind.DEVICE and self._needs_peer_copy(dst, src)))
         require(dst_kind is not Kind.PAGEABLE or kind not in (HOST_TO_DEVICE, DEVICE_TO_DEVICE))
         require(src_kind is not Kind.PAGEABLE or kind not in (DEVICE_TO_HOST, DEVICE_TO_DEVICE))
         written = Span(dst, dpitch * (height - 1) + width, READ_WRITE)
@@ -134,6 +164,16 @@ class Commands:
     def call_host(self, stream: int, callback: Callable[..., object], *args: object) -> None:
         work = Work("a host function", HostCall(callback, *args))
         self._streams.submit(self._streams.use_for_launch(stream), work)
+
+    def wait_for_value(self, stream: int, address: int, value: int, flags: int) -> None:
+        """The stream goes on once a word of pinned memory has reached the value."""
+        target = self._streams.use_for_launch(stream)
+        require(address % 4 == 0 and self._map.kind(address) is not Kind.PAGEABLE)
+        if flags or target.capture or self._map.kind(address) is not Kind.PINNED:
+            raise not_modelled("cuStreamWaitValue32 with flags, in a capture or on device memory")
+        word = c_uint32.from_address(address)
+        work = Work("a wait", may_start=lambda: c_int32(word.value - value).value >= 0)
+        self._streams.submit(target, work)
 
     def prefetch(self, ptr: int, size: int, device: int, stream: int) -> None:
         target = self._streams.use_for_launch(stream)

@@ -101,20 +101,26 @@ class Contexts:
         self.set_current(self.primary[device].handle)
 
     def can_access_peer(self, device: int, peer: int) -> int:
-        return int(self.device(device) is not self.device(peer))
+        return int(self.device(device).can_access(self.device(peer)) and device != peer)
 
     def enable_peer(self, peer: int) -> None:
         require(peer not in self.current().device.peers, Status.PEER_ACCESS_ALREADY_ENABLED)
         self.ensure_peer(peer)
 
     def ensure_peer(self, peer: int) -> None:
-        require(self.device(peer) is not self.current().device, Status.INVALID_DEVICE)
-        self.device(peer).held_by_runtime = True
-        self.current().device.peers.add(peer)
+        user, owner = self.current().device, self.device(peer)
+        require(owner is not user, Status.INVALID_DEVICE)
+        require(user.can_access(owner), Status.PEER_ACCESS_UNSUPPORTED)
+        if peer not in user.peers:
+            user.require_room_for({owner})
+            owner.held_by_runtime = True
+            user.peers.add(peer)
+            user.connect(owner, 1)
 
     def disable_peer(self, peer: int) -> None:
         require(peer in self.current().device.peers, Status.PEER_ACCESS_NOT_ENABLED)
         self.current().device.peers.remove(peer)
+        self.current().device.connect(self.device(peer), -1)
 
     # The driver's view
 

@@ -1,5 +1,6 @@
 """Devices: what they are, and how full."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from allocator._sizes import parse_bytes
@@ -89,10 +90,16 @@ class Device(Usage):
     permits_fabric: bool = True
     permits_rdma: bool = True
     permits_rdma_access: bool = True  # the same for cuMemSetAccess on RDMA-capable memory
+    supports_peer_access: bool = True
+    max_peers: int | None = None  # eight, on hardware without an NVSwitch
+    recommended_granularity: int = 2 << 20
+    legacy_query_covers_others: bool = True  # CUDA does not promise it
     # The primary context lives while the runtime or a caller of the driver holds it.
     held_by_runtime: bool = field(default=False, repr=False)
     retains: int = field(default=0, repr=False)
     peers: set[int] = field(default_factory=set, repr=False)
+    # How many grants of access, in either direction, tie it to each other device
+    connections: Counter[int] = field(default_factory=Counter, repr=False)
     _unreported_free_bytes: int = field(default=0, repr=False)
 
     @property
@@ -107,6 +114,20 @@ class Device(Usage):
     @property
     def has_context(self) -> bool:
         return self.held_by_runtime or self.retains > 0
+
+    def can_access(self, other: "Device") -> bool:
+        return other is self or (self.supports_peer_access and other.supports_peer_access)
+
+    def require_room_for(self, others: "set[Device]") -> None:
+        """Raise unless it can be connected to all of them at once."""
+        for device, new in (self, others), *((other, {self}) for other in others):
+            peers = {*+device.connections, *(each.index for each in new)} - {device.index}
+            fits = device.max_peers is None or len(peers) <= device.max_peers
+            require(fits, Status.TOO_MANY_PEERS)
+
+    def connect(self, other: "Device", count: int) -> None:
+        self.connections[other.index] += count
+        other.connections[self.index] += count
 
     def charge(self, count: int) -> None:
         require(self.used_bytes + count <= self.capacity, Status.OUT_OF_MEMORY)

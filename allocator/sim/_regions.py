@@ -35,6 +35,7 @@ class Span(NamedTuple):
     address: int
     size: int
     access: int
+    device: Device | None = None  # which touches them, if not the stream's
 
 
 @dataclass(eq=False, slots=True)
@@ -175,7 +176,7 @@ class MemoryMap:
         """Why `device` may not touch `span` now, if it may not."""
         reached = span.address
         for region in self.cover(span.address, span.size):
-            if denial := region.denies(device, span.access, by_kernel):
+            if denial := region.denies(span.device or device, span.access, by_kernel):
                 return denial
             reached = region.address + region.size
         if reached < span.address + span.size:

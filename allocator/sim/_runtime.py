@@ -101,7 +101,7 @@ def _modelled(machine: Machine, pointer_attributes: Function) -> dict[str, Funct
         "memcpy": commands.copy,
         "memcpyAsync": commands.copy_async,
         "memcpyPeer": commands.copy_peer,
-        "memcpyPeerAsync": commands.copy_peer,
+        "memcpyPeerAsync": commands.copy_peer_async,
         "memcpy2D": commands.copy_2d,
         "memcpy2DAsync": commands.copy_2d_async,
         "memset": commands.fill,

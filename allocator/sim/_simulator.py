@@ -174,6 +174,21 @@ class Simulator:
             raise ValueError(f"driver_version must be {_OLDEST_DRIVER} or more, not {version!r}")
         self._machine.driver_version = version
 
+    @property
+    def reserved_addresses(self) -> int:
+        """How many bytes of addresses are reserved now."""
+        return self._machine.virtual.reserved_addresses
+
+    @property
+    def address_limit(self) -> int | None:
+        """How many bytes of addresses `cuMemAddressReserve` hands out in all, or None for any."""
+        return self._machine.virtual.address_limit
+
+    @address_limit.setter
+    def address_limit(self, size: int | str | None) -> None:
+        limit = None if size is None else parse_bytes(size, "address_limit")
+        self._machine.virtual.address_limit = limit
+
     def reset_peak(self) -> None:
         def reset() -> None:
             for usage in (self._machine.usage, *self.devices):

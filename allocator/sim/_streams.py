@@ -32,6 +32,8 @@ class Streams:
         self.capturing = Capturing(contexts, self._table, rules, graphs)
         # Blocking streams that were given work since the legacy stream last was.
         self._ahead_of_legacy: dict[Context, set[Lane]] = {}
+        # The last work that all of a context's later work follows, on any stream
+        self._barriers: dict[Context, Operation] = {}
         for context in contexts.primary:
             self.open_context(context)
         contexts.on_thread_exit = self._remove_own_streams
@@ -46,6 +48,7 @@ class Streams:
         for stream in [each for each in self._table.live.values() if each.lane.context is context]:
             self._remove(stream)
         del self._ahead_of_legacy[context]
+        self._barriers.pop(context, None)
 
     def create(self, flags: int = 0, priority: int = 0) -> int:
         require(flags in (0, NON_BLOCKING))
@@ -115,6 +118,14 @@ class Streams:
             self._ahead_of_legacy[lane.context].add(lane)
         return lane.last
 
+    def serialize(self, work: Work, contexts: set[Context]) -> None:
+        """Queue work after all that these contexts have, and before all that they are given."""
+        self._rules.unsafe_call()
+        operation = self.enqueue(self.use(LEGACY), work, *self._scheduler.queued_in(contexts))
+        for context in contexts:
+            self.enqueue(self._table.legacy[context], MARKER, operation)
+            self._barriers[context] = operation
+
     def mark(self, stream: Stream) -> Operation | None:
         """An operation that ends all that new work would follow; None if nothing is queued."""
         before = self._predecessors(stream)
@@ -135,13 +146,17 @@ class Streams:
             legacy = self._table.legacy[stream.lane.context].lane.last
             if legacy and not (own and own.serial > legacy.serial):
                 before.append(legacy)
+        barrier = self._barriers.get(stream.lane.context)
+        if barrier and barrier.finished_at is None and not (own and own.serial >= barrier.serial):
+            before.append(barrier)
         return before
 
     def query(self, stream: int) -> int:
         """Queues nothing. Only the legacy stream's answer covers other streams' work."""
         asked = self._use_from_host(stream)
         self._monitor.spend("cudaStreamQuery")
-        work = self._predecessors(asked) if asked.is_legacy else [asked.lane.last]
+        covers_others = asked.is_legacy and asked.lane.context.device.legacy_query_covers_others
+        work = self._predecessors(asked) if covers_others else [asked.lane.last]
         return 0 if self._scheduler.poll(work) else Status.NOT_READY.value
 
     def synchronize(self, stream: int) -> None:

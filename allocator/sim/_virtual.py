@@ -44,20 +44,26 @@ class VirtualMemory:
         self._physical: dict[int, Physical] = {}
         self._file = -1
         self._file_size = 0
+        self.address_limit: int | None = None
+        self.reserved_addresses = 0
 
-    def granularity(self, device: int) -> int:
-        self._capable(device)
-        return GRANULARITY
+    def granularity(self, device: int, recommended: int) -> int:
+        owner = self._capable(device)
+        require(recommended in (0, 1))
+        return owner.recommended_granularity if recommended else GRANULARITY
 
     def reserve(self, size: int, alignment: int, hint: int, flags: int) -> int:
         require(any(d.supports_vmm for d in self._contexts.devices), Status.NOT_SUPPORTED)
         require(size and size % PAGESIZE == hint % PAGESIZE == flags == 0)
         require(alignment & (alignment - 1) == 0)
         self._rules.doubtful_call()
+        fits = self.address_limit is None or self.reserved_addresses + size <= self.address_limit
+        require(fits, Status.OUT_OF_MEMORY)
         slack = max(0, alignment - GRANULARITY)
         slot = self._map.reservations.take(round_up(size, GRANULARITY) + slack)
         reservation = Reservation(slot, round_up(slot, alignment or 1), size)
         self._map.reservations.assign(slot, reservation)
+        self.reserved_addresses += size
         return reservation.address
 
     def free_addresses(self, address: int, size: int) -> None:
@@ -65,6 +71,7 @@ class VirtualMemory:
         reservation = self._reservation_around(address, size)
         require(size == reservation.size and not reservation.mappings)
         self._map.reservations.give_back(reservation.slot)
+        self.reserved_addresses -= size
 
     def create(self, size: int, device: int, handle_types: int, rdma: bool) -> int:
         owner = self._capable(device)
@@ -137,6 +144,8 @@ class VirtualMemory:
         _libcuda.map_pages(address, size, False)
         for mapping in mappings:
             mapping.freed = True
+            for user in mapping.access:
+                mapping.device.connect(user, -1)
             reservation.unmapped.add(mapping.address)
             mapping.physical.mappings -= 1
             self._free_if_unused(mapping.physical)
@@ -153,7 +162,12 @@ class VirtualMemory:
         mappings = self._whole_mappings(address, size)
         if not all(device.permits_rdma_access for device in access):
             require(not any(m.physical.is_rdma_capable for m in mappings), Status.NOT_PERMITTED)
+        for owner in {mapping.device for mapping in mappings}:
+            require(all(user.can_access(owner) for user in access), Status.INVALID_DEVICE)
+            owner.require_room_for(set(access))
         for mapping in mappings:
+            for user in access.keys() - mapping.access.keys():
+                mapping.device.connect(user, 1)
             mapping.access.update(access)
             self._monitor.spend("cuMemSetAccess", mapping.size)
 

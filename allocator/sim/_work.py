@@ -72,6 +72,7 @@ class Work:
     spans: tuple[Span, ...] = ()
     regions: tuple[Region, ...] = ()  # what lay under the spans when the work was issued
     parameters: Launch | Copy | Fill | None = None  # what a node reports
+    may_start: Callable[[], bool] | None = None
 
 
 MARKER = Work("marker")
@@ -196,7 +197,10 @@ class Scheduler:
         self._monitor.check_health()
 
     def wait_for_context(self, context: Context) -> None:
-        self.wait(op for op in self._unfinished if op.lane.context is context)
+        self.wait(self.queued_in([context]))
+
+    def queued_in(self, contexts: Collection[Context]) -> list[Operation]:
+        return [op for op in self._unfinished if op.lane.context in contexts]
 
     def wait_for_region(self, region: Region) -> None:
         if region.pending:
@@ -264,7 +268,8 @@ class Scheduler:
             else:
                 stack.pop()
                 is_early = operation.due is not None and operation.due > self.clock
-                stuck = operation.lane.holds or operation.running or is_early
+                is_waiting = operation.work.may_start and not operation.work.may_start()
+                stuck = operation.lane.holds or operation.running or is_early or is_waiting
                 if not stuck and all(other.finished_at is not None for other in operation.after):
                     self._run(operation)
         return all(goal.finished_at is not None for goal in goals)

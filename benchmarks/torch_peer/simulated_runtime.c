@@ -131,6 +131,21 @@ static int have_context(void)
         return have_context() ?: DRIVER(__VA_ARGS__); \
     }
 
+static Word context_of(int device)
+{
+    Word context = 0;
+
+    DRIVER(cuDevicePrimaryCtxRetain, (Word)&context, device);
+    return context;
+}
+
+int cudaDeviceCanAccessPeer(int *answer, int device, int peer)
+{
+    return DRIVER(cuDeviceCanAccessPeer, (Word)answer, device, peer);
+}
+
+FORWARD(cudaDeviceEnablePeerAccess, cuCtxEnablePeerAccess, context_of(a), b)
+FORWARD(cudaMemcpyPeerAsync, cuMemcpyPeerAsync, a, context_of(b), c, context_of(d), e, f)
 FORWARD(cudaMalloc, cuMemAlloc, a, b)
 FORWARD(cudaFree, cuMemFree, a)
 FORWARD(cudaMemGetInfo, cuMemGetInfo, a, b)

@@ -34,6 +34,10 @@ def entries(machine: Machine) -> list[Entry]:
     def device_of(context: int = 0) -> int:
         return (contexts.resolve(context) if context else contexts.current()).device.index
 
+    def enable_peer(context: int, flags: int) -> None:
+        require(context and flags == 0)
+        contexts.enable_peer(device_of(context))
+
     def create_context(*arguments: int) -> int:
         return machine.create_context(arguments[-1])  # the options before the device are ignored
 
@@ -52,6 +56,7 @@ def entries(machine: Machine) -> list[Entry]:
         Entry("cuDevicePrimaryCtxGetState", "int int* int*", lambda i: (0, device(i).has_context)),
         Entry("cuDevicePrimaryCtxRetain", "word* int", contexts.retain),
         Entry("cuDevicePrimaryCtxRelease", "int", contexts.release),
+        Entry("cuCtxEnablePeerAccess", "word unsigned", enable_peer),
         Entry("cuCtxGetCurrent", "word*", contexts.get_current),
         Entry("cuCtxSetCurrent", "word", contexts.set_current),
         Entry("cuCtxPushCurrent", "word", contexts.push),

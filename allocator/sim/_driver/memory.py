@@ -34,6 +34,9 @@ def entries(machine: Machine) -> list[Entry]:
         require(size)
         return memory.malloc(size)
 
+    def granularity(properties: int, option: int) -> int:
+        return virtual.granularity(_device_of(_Properties.from_address(properties)), option)
+
     def create(size: int, properties: int, flags: int) -> int:
         asked = _Properties.from_address(properties)
         require(flags == 0)
@@ -65,11 +68,7 @@ def entries(machine: Machine) -> list[Entry]:
         Entry("cuMemHostAlloc", "word* word unsigned", memory.malloc_pinned),
         Entry("cuMemFreeHost", "word", memory.free_pinned),
         Entry("cuMemGetInfo", "word? word?", memory.get_info),
-        Entry(
-            "cuMemGetAllocationGranularity",
-            "word* pointer int",
-            lambda asked, option: virtual.granularity(_device_of(_Properties.from_address(asked))),
-        ),
+        Entry("cuMemGetAllocationGranularity", "word* pointer int", granularity),
         Entry("cuMemAddressReserve", "word* word word word word", virtual.reserve),
         Entry("cuMemAddressFree", "word word", virtual.free_addresses),
         Entry("cuMemCreate", "word* word pointer word", create),

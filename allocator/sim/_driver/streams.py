@@ -23,6 +23,10 @@ def entries(machine: Machine) -> list[Entry]:
     def blocking_copier(kind: int) -> Callable[[int, int, int], None]:
         return lambda dst, src, size: commands.copy(dst, src, size, kind)
 
+    def copy_peer(dst: int, to: int, src: int, source: int, size: int, stream: int) -> None:
+        writer, reader = (machine.contexts.resolve(each).device.index for each in (to, source))
+        commands.copy_peer_async(dst, writer, src, reader, size, stream)
+
     def launch_kernel(function: int, *arguments: int) -> None:
         *shape, stream, parameters, extra = arguments
         launch = read_launch(machine.functions.resolve(function), shape, parameters, extra)
@@ -58,5 +62,7 @@ def entries(machine: Machine) -> list[Entry]:
         Entry("cuMemsetD8", "word unsigned word", commands.fill),
         Entry("cuMemsetD8Async", "word unsigned word stream", commands.fill_async),
         Entry("cuLaunchKernel", f"word {'unsigned ' * 7}stream word word", launch_kernel),
+        Entry("cuStreamWaitValue32", "stream word unsigned unsigned", commands.wait_for_value),
+        Entry("cuMemcpyPeerAsync", "word word word word word stream", copy_peer),
         Entry("cuLaunchHostFunc", "stream pointer word", call_host),
     ]
