@@ -5,7 +5,8 @@ import functools
 import itertools
 from typing import Any
 
-from .driver import OUT_OF_MEMORY, call, check, device_count, status_of
+from . import access
+from .driver import OUT_OF_MEMORY, call, check, status_of
 from .libraries import bindings
 
 # Handle types
@@ -25,11 +26,6 @@ def is_supported(device: int) -> bool:
     return _has(device, _HAS_VIRTUAL_MEMORY)
 
 
-def _locate(location: Any, device: int) -> None:
-    location.type = bindings.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-    location.id = device
-
-
 def handle_types_of(properties: Any) -> ctypes.c_int:
     """The field itself. It is a set of flags, which cuda-bindings takes for an enumeration."""
     return ctypes.c_int.from_address(properties.getPtr() + 4)
@@ -40,7 +36,7 @@ def _properties(device: int, handle_types: int, rdma: bool) -> Any:
     properties.type = bindings.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     handle_types_of(properties).value = handle_types
     properties.allocFlags.gpuDirectRDMACapable = rdma
-    _locate(properties.location, device)
+    access.locate(properties.location, device)
     return properties
 
 
@@ -57,28 +53,16 @@ def page_kinds(device: int) -> list[Any]:
 def _fall_back(device: int, error: RuntimeError) -> bool:
     """To the next kind of page, if there is one. Drivers word a refusal in many ways."""
     kinds = page_kinds(device)
-    if len(kinds) == 1 or status_of(error) == OUT_OF_MEMORY:
+    if len(kinds) == 1 or status_of(error) in (None, OUT_OF_MEMORY):
         return False
     del kinds[0]
     return True
 
 
-@functools.cache
-def _access(device: int) -> list[Any]:
-    """Every possible peer gets access, since the call by which CuPy grants it misses pages."""
-    grants = []
-    for user in range(device_count()):
-        if user == device or call(bindings.cuDeviceCanAccessPeer, user, device):
-            grant = bindings.CUmemAccessDesc()
-            grant.flags = bindings.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-            _locate(grant.location, user)
-            grants.append(grant)
-    return grants
-
-
 def granularity(device: int) -> int:
-    minimum = bindings.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-    return int(call(bindings.cuMemGetAllocationGranularity, page_kinds(device)[0], minimum))
+    """NCCL registers only memory that comes in multiples of the recommended one."""
+    option = bindings.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
+    return int(call(bindings.cuMemGetAllocationGranularity, page_kinds(device)[0], option))
 
 
 def reserve_addresses(size: int, alignment: int) -> int:
@@ -87,6 +71,15 @@ def reserve_addresses(size: int, alignment: int) -> int:
 
 def free_addresses(address: int, size: int) -> None:
     call(bindings.cuMemAddressFree, address, size)
+
+
+def has_addresses(size: int) -> bool:
+    status, address = bindings.cuMemAddressReserve(size, 0, 0, 0)
+    if status == OUT_OF_MEMORY:
+        return False
+    check(status)
+    free_addresses(address, size)
+    return True
 
 
 class _Steps:
@@ -111,11 +104,12 @@ class _Steps:
 class Handle(_Steps):
     """Physical memory, which may be mapped at several addresses."""
 
-    __slots__ = ("addresses", "size")
+    __slots__ = ("addresses", "device", "size")
 
     def __init__(self, size: int) -> None:
         super().__init__("create", "release")
         self.size = size
+        self.device = -1  # until it is created
         self.addresses: set[int] = set()
 
     @property
@@ -123,6 +117,7 @@ class Handle(_Steps):
         return self._outcomes["create"][1]
 
     def create(self, device: int) -> None:
+        self.device = device
         while not self._took("create"):
             try:
                 self._take("create", bindings.cuMemCreate, self.size, page_kinds(device)[0], 0)
@@ -154,6 +149,7 @@ class Mapping(_Steps):
         handle = self.handle
         handle.addresses.add(self.address)
         self._take("map", bindings.cuMemMap, self.address, handle.size, 0, handle.value, 0)
+        access.mapped[handle.device][self.address] = handle.size
 
     def renew(self, device: int) -> None:
         """Give it new memory of the same size, which is not yet mapped."""
@@ -169,6 +165,7 @@ class Mapping(_Steps):
 
     def discard(self) -> None:
         if self.is_mapped:
+            access.mapped[self.handle.device].pop(self.address, None)
             self._take("unmap", bindings.cuMemUnmap, self.address, self.handle.size)
         self.handle.addresses.discard(self.address)
         self.handle.release_if_unused()
@@ -176,9 +173,8 @@ class Mapping(_Steps):
 
 def grant_access(device: int, address: int, size: int) -> bool:
     """False if the device's first pages are of a kind that it refuses only now. Make new ones."""
-    grants = _access(device)
     try:
-        call(bindings.cuMemSetAccess, address, size, grants, len(grants))
+        access.grant(device, address, size)
     except RuntimeError as error:
         if not _fall_back(device, error):
             raise

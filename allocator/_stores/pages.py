@@ -62,19 +62,22 @@ class Pages(Store):
         self._holes = _core.Arena(core, _core.ARENA_UNMAPPED)
         self._transit = _core.Arena(core, _core.ARENA_TRANSIT)
         self._ranges: list[_core.Segment] = []
+        self._lacks_addresses = False  # The last plan failed for want of them.
         # The heap says what became of these, so a step may fail or be interrupted anywhere.
         self._changing: deque[_Changing] = deque()
 
     def grow(self, need: Need) -> Plan:
         if self._device.reentered:
             return self._segments.grow(need)
-        self.tidy()
+        self.tidy(thoroughly=need.is_urgent and self._lacks_addresses)
+        self._lacks_addresses = False
         try:
             fit = self._place(need)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            return Plan(EVERYTHING + 1, EVERYTHING + 1, lambda _: None)  # It is out of addresses.
+            self._lacks_addresses = True
+            return Plan(EVERYTHING + 1, EVERYTHING + 1, lambda _: None)
         roomy = sizes.is_roomy(self.core.reserved, need.capacity)
         fit = self._on_own_pages(need, fit, roomy)
         in_place = range(start := fit.segment.address + fit.offset, start + need.size)
@@ -90,13 +93,28 @@ class Pages(Store):
         admitted = need.usable._replace(unmapped=True)
         effort = EVERYTHING if need.is_urgent else _core.USUAL_EFFORT
         while not (fit := find_fit(self.core, need.size, need.large, admitted, effort)):
-            usual = min(4 * need.capacity, _MAX_RANGE if need.large else _SMALL_RANGE)
-            length = round_up(max(usual, need.size), self.granule)
+            length = self._range_length(need)
             allocation = backings.addresses(length, self.granule)
             segment = _core.Segment(allocation.address, length, need.large, allocation)
             self._ranges.append(segment)  # first, so that the heap never has one that this lacks
             segment.add_to(self._holes, True)
-        return fit
+        return self._in_granules(fit)
+
+    def _in_granules(self, fit: Fit) -> Fit:
+        """The heap rounds gaps to its own pages, and the device's may be larger."""
+        gaps, room_after = [], fit.room_after
+        for offset, size in fit.gaps:
+            start, end = offset - offset % self.granule, round_up(offset + size, self.granule)
+            gaps.append((start, end - start))
+            room_after = fit.room_after - (end - offset - size)
+        return fit._replace(gaps=gaps, room_after=max(room_after, 0))
+
+    def _range_length(self, need: Need) -> int:
+        """Some systems have few addresses, so a range leaves as many for others as it takes."""
+        length = min(4 * need.capacity, _MAX_RANGE if need.large else _SMALL_RANGE)
+        while length > need.size and not virtual.has_addresses(round_up(2 * length, self.granule)):
+            length //= 2
+        return round_up(max(length, need.size), self.granule)
 
     def _on_own_pages(self, need: Need, fit: Fit, roomy: bool) -> Fit:
         """An array that starts in the end of its neighbour's page would pin all of that page."""

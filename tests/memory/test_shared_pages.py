@@ -87,7 +87,7 @@ def test_a_refusal_during_a_capture_spares_it(switch):
 
 def test_neither_running_out_nor_a_later_error_costs_a_feature(sim, switch):
     allocator.install(expandable=True)
-    with sim.fail("cuMemCreate", 2):
+    with sim.fail("cuMemCreate", 2), sim.fail("cuMemSetAccess", 600, times=6):
         first = empty(4 * MiB)
     with sim.fail("cuMemCreate", 800), pytest.raises(RuntimeError, match="NotPermitted"):
         empty(4 * MiB)

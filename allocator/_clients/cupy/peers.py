@@ -1,0 +1,63 @@
+"""CuPy's work across devices, on a machine where some device may not touch another's pages."""
+
+import functools
+import os
+
+from ... import _core
+from ..._cuda import access, driver
+from ..._cuda.cupy import cupy, runtime
+from ..._device.device import get_device
+
+
+def watch(left_out: set[int]) -> None:
+    if not _reroute() and any(map(driver.has_context, left_out)):
+        raise RuntimeError(
+            f"with CuPy {cupy.__version__}, expandable memory cannot be copied between devices "
+            "that lack peer access: use expandable=False, or one device in each process"
+        )
+
+
+@functools.cache
+def _reroute() -> bool:
+    capsules = getattr(runtime, "__pyx_capi__", {})
+    routes = (  # in the order of csrc/clients/cupy_peers.c
+        (cupy.cuda.memory, "memcpy", _copy),
+        (cupy.cuda.memory, "memcpyAsync", _copy_async),
+        (cupy.cuda.device, "_deviceEnsurePeerAccess", _enable_peer),
+    )
+    return all(
+        _core.cupy_reroute(index, os.fsencode(caller.__file__), capsules.get(name), handler)
+        for index, (caller, name, handler) in enumerate(routes)
+    )
+
+
+def _peer_ends(dst: int, src: int) -> tuple[int, int, int, int] | None:
+    """Each address and its device, if a plain copy would fail."""
+    to, source = (runtime.pointerGetAttributes(address).device for address in (dst, src))
+    users = {to, source, runtime.getDevice()}
+    if min(users) < 0:  # One end is on the host.
+        return None
+    is_closed = access.is_closed_to(users, to, dst) or access.is_closed_to(users, source, src)
+    return (dst, to, src, source) if is_closed else None
+
+
+def _copy(dst: int, src: int, size: int) -> None:
+    if ends := _peer_ends(dst, src):
+        runtime.memcpyPeer(*ends, size)
+    else:
+        runtime.memcpy(dst, src, size, runtime.memcpyDefault)
+
+
+def _copy_async(dst: int, src: int, size: int, stream: int) -> None:
+    if ends := _peer_ends(dst, src):
+        runtime.memcpyPeerAsync(*ends, size, stream)
+    else:
+        runtime.memcpyAsync(dst, src, size, runtime.memcpyDefault, stream)
+
+
+def _enable_peer(owner: int) -> None:
+    """CuPy calls this before each kernel that reads another device's array."""
+    runtime._deviceEnsurePeerAccess(owner)
+    if (user := runtime.getDevice()) not in access.users_of(owner):
+        with get_device(owner).locked():
+            access.admit(owner, user)

@@ -1,0 +1,104 @@
+/* Hearing of CuPy's copies between devices, and of the peers that it enables.
+ *
+ * CuPy makes those calls from Cython, so no Python method can be wrapped. But each of its modules
+ * keeps a pointer to every function that it imports from another, and that pointer can be replaced.
+ */
+#include "clients.h"
+
+#include <link.h>
+
+enum { KIND_DEFAULT = 4 }; /* which CuPy names only for a copy between two of its pointers */
+enum { COPY, COPY_ASYNC, ENABLE_PEER, ROUTES };
+
+static struct {
+    void *original;
+    PyObject *handler;
+} routes[ROUTES];
+
+static PyObject *copy(intptr_t dst, intptr_t src, size_t size, int kind, int skip_dispatch)
+{
+    __typeof__(copy) *original = routes[COPY].original;
+
+    if (kind != KIND_DEFAULT)
+        return original(dst, src, size, kind, skip_dispatch);
+    return PyObject_CallFunction(routes[COPY].handler, "nnk", dst, src, size);
+}
+
+static PyObject *copy_async(intptr_t dst, intptr_t src, size_t size, int kind, intptr_t stream,
+                            int skip_dispatch)
+{
+    __typeof__(copy_async) *original = routes[COPY_ASYNC].original;
+
+    if (kind != KIND_DEFAULT)
+        return original(dst, src, size, kind, stream, skip_dispatch);
+    return PyObject_CallFunction(routes[COPY_ASYNC].handler, "nnkn", dst, src, size, stream);
+}
+
+static PyObject *enable_peer(int peer, int UNUSED(skip_dispatch))
+{
+    return PyObject_CallFunction(routes[ENABLE_PEER].handler, "i", peer);
+}
+
+static const struct {
+    void *function;
+    const char *signature;
+} replacements[ROUTES] = {
+    {copy, "PyObject *(intptr_t, intptr_t, size_t, int, int __pyx_skip_dispatch)"},
+    {copy_async, "PyObject *(intptr_t, intptr_t, size_t, int, intptr_t, int __pyx_skip_dispatch)"},
+    {enable_peer, "PyObject *(int, int __pyx_skip_dispatch)"},
+};
+
+typedef struct {
+    const char *path;
+    void *value, **slot;
+    int matches;
+} Search;
+
+static int search_writable_data(struct dl_phdr_info *library, size_t UNUSED(size), void *argument)
+{
+    Search *search = argument;
+
+    if (strcmp(library->dlpi_name, search->path))
+        return 0;
+    for (int i = 0; i < library->dlpi_phnum; i++) {
+        const ElfW(Phdr) *segment = &library->dlpi_phdr[i];
+        uintptr_t start = library->dlpi_addr + segment->p_vaddr, end = start + segment->p_memsz;
+        if (segment->p_type != PT_LOAD || !(segment->p_flags & PF_W))
+            continue;
+        for (void **slot = (void **)(start & -sizeof *slot); (uintptr_t)(slot + 1) <= end; slot++)
+            if (*slot == search->value) {
+                search->slot = slot;
+                search->matches++;
+            }
+    }
+    return 1;
+}
+
+/* Changes nothing, and returns False, unless the signature is right and there is one pointer. */
+static PyObject *cupy_reroute(PyObject *UNUSED(module), PyObject *arguments)
+{
+    PyObject *path, *capsule, *handler;
+    unsigned char index;
+
+    if (!PyArg_ParseTuple(arguments, "bSOO", &index, &path, &capsule, &handler))
+        return NULL;
+    if (index >= ROUTES || !PyCapsule_IsValid(capsule, replacements[index].signature))
+        Py_RETURN_FALSE;
+    if (routes[index].handler)
+        Py_RETURN_TRUE;
+
+    Search search = {.path = PyBytes_AS_STRING(path),
+                     .value = PyCapsule_GetPointer(capsule, replacements[index].signature)};
+    dl_iterate_phdr(search_writable_data, &search);
+    if (search.matches != 1)
+        Py_RETURN_FALSE;
+    routes[index].original = search.value;
+    routes[index].handler = Py_NewRef(handler);
+    __atomic_store_n(search.slot, replacements[index].function, __ATOMIC_RELEASE);
+    Py_RETURN_TRUE;
+}
+
+PyMethodDef cupy_peer_functions[] = {
+    {"cupy_reroute", cupy_reroute, METH_VARARGS, NULL},
+    {NULL},
+};
