@@ -6,6 +6,8 @@
 #include "clients.h"
 #include "../runtime/table.h"
 
+#include <dlfcn.h>
+#include <link.h>
 #include <sys/syscall.h>
 
 static struct {
@@ -182,7 +184,56 @@ static void end_graph_pool(int device, GraphPoolId id)
     PyGILState_Release(gil);
 }
 
+/* Methods of the pluggable allocator that have no hook. Each takes the object first. */
+
+static struct {
+    int (*copy)(void *, void *dst, int to, const void *src, int from, size_t, intptr_t, bool);
+    void (*enable_peer)(void *, int8_t user, int8_t owner);
+    int (*copy_peer)(void *dst, int to, const void *src, int from, size_t, intptr_t stream);
+} original;
+
+/* A plain copy cannot take mapped memory between devices that lack peer access. */
+static int copy(void *self, void *dst, int to, const void *src, int from, size_t size,
+                intptr_t stream, bool are_peers)
+{
+    if (to != from && !are_peers)
+        return original.copy_peer(dst, to, src, from, size, stream);
+    return original.copy(self, dst, to, src, from, size, stream, are_peers);
+}
+
+static void enable_peer(void *self, int8_t user, int8_t owner)
+{
+    original.enable_peer(self, user, owner);
+    CALL_PYTHON("admit_peer", "ii", owner, user);
+}
+
 /* For the client's Python half */
+
+/* Gives the object a virtual table of its own, since its class's is read-only. */
+static PyObject *torch_override_methods(PyObject *UNUSED(module), PyObject *arguments)
+{
+    unsigned long object, plain_copy, plain_enable_peer, copy_peer;
+    const ElfW(Sym) *symbol = NULL;
+    Dl_info found;
+
+    if (!PyArg_ParseTuple(arguments, "kkkk", &object, &plain_copy, &plain_enable_peer, &copy_peer))
+        return NULL;
+    void ***methods = (void ***)object;
+    if (!dladdr1(*methods, &found, (void **)&symbol, RTLD_DL_SYMENT) || !symbol)
+        Py_RETURN_NONE;
+    void **shared = found.dli_saddr, **own = malloc(symbol->st_size);
+    if (!own)
+        return PyErr_NoMemory();
+    original.copy = (void *)plain_copy;
+    original.enable_peer = (void *)plain_enable_peer;
+    original.copy_peer = (void *)copy_peer;
+    for (size_t i = 0; i < symbol->st_size / sizeof *own; i++)
+        own[i] = shared[i] == original.copy          ? (void *)copy
+                 : shared[i] == original.enable_peer ? (void *)enable_peer
+                                                     : shared[i];
+    *methods = own + (*methods - shared);
+    Py_RETURN_NONE;
+}
 
 static PyObject *bind_torch(PyObject *UNUSED(module), PyObject *arguments)
 {
@@ -215,6 +266,7 @@ static PyObject *torch_use_pool(PyObject *UNUSED(module), PyObject *arguments)
 
 PyMethodDef torch_functions[] = {
     {"bind_torch", bind_torch, METH_VARARGS, NULL},
+    {"torch_override_methods", torch_override_methods, METH_VARARGS, NULL},
     {"torch_use_pool", torch_use_pool, METH_VARARGS, NULL},
     {NULL},
 };

@@ -117,6 +117,25 @@ def test_it_refuses_when_it_is_too_late_or_there_is_no_cuda(python, tmp_path):
     assert too_late.endswith("native")
 
 
+@pytest.mark.sim
+@pytest.mark.parametrize("switch", ["supports_peer_access = False", "max_peers = 1"])
+def test_expandable_tensors_move_between_devices_that_were_given_no_access(real, switch):
+    program = f"""
+        import allocator, allocator.sim
+        sim = allocator.sim.install(devices=3, strict=True)
+        for device in sim.devices:
+            device.{switch}
+        import torch
+        allocator.install(expandable=True)
+        allocator.attach("torch")
+        here = torch.tensor([1, 2, 3]).cuda()
+        there = here.to("cuda:1")
+        print(there.tolist(), there.to("cuda:0").tolist(), sim.violations)
+    """
+    result = real("-c", textwrap.dedent(program))
+    assert result.stdout == "[1, 2, 3] [1, 2, 3] []\n", result.stderr
+
+
 def test_the_example_and_the_benchmark(real):
     result = real("-m", "allocator", "run", *SIMULATE, "examples/with_torch.py")
     assert "peak at 80 MiB.\nCUDA out of memory" in result.stdout, result.stderr

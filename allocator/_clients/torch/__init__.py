@@ -4,7 +4,7 @@ import torch
 
 from ... import _core
 from ..._pools.pool import Allocator
-from . import callbacks, graphs, streams, symbols
+from . import callbacks, graphs, memory, streams, symbols
 
 
 def check() -> None:
@@ -28,5 +28,8 @@ def attach(allocator: Allocator) -> None:
     for setter, hook in hooks.items():
         getattr(pluggable, setter)(hook)
     torch._C._cuda_changeCurrentAllocator(pluggable)
+    if for_peers := symbols.for_peers():
+        _core.torch_override_methods(*for_peers)
+    memory.answer()
     streams.watch()
     graphs.watch()

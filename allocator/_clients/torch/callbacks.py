@@ -3,6 +3,7 @@
 from fractions import Fraction
 
 from ... import _core
+from ..._cuda import access
 from ..._cuda.streams import LEGACY
 from ..._device import captures, deferred
 from ..._device.device import devices_in_use, get_device
@@ -51,6 +52,18 @@ def empty_cache() -> None:
 
 def set_memory_fraction(fraction: float, device: int) -> None:
     _allocator[0].budget(device).set_limit(Fraction(fraction) or 1)  # 0 would be no limit
+
+
+def admit_peer(owner: int, user: int) -> None:
+    with get_device(owner).locked():
+        access.admit(owner, user)
+
+
+def figures(device: int) -> dict[str, int]:
+    """Those of all pools together."""
+    allocator = _allocator[0]
+    parts = tuple(each.core for each in allocator.pools_on(device))
+    return _core.measure(allocator.budget(device).core, parts)
 
 
 def describe(error: BaseException) -> tuple[bytes, bool]:

@@ -1,11 +1,11 @@
-"""The C++ symbols with which csrc/clients/torch_errors.c throws PyTorch's exceptions."""
+"""The C++ symbols of PyTorch's that the C client needs."""
 
 import ctypes
 
 import torch
 
 _STRING = "NSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEE"
-_NAMES = (
+_FOR_ERRORS = (
     "__cxa_allocate_exception",
     "__cxa_throw",
     f"_Z{_STRING}C1EPKcRKS3_",  # std::string(const char *, const std::allocator<char> &)
@@ -14,12 +14,33 @@ _NAMES = (
     "_ZTIN3c105ErrorE",  # typeid(c10::Error)
     "_ZTIN3c1016OutOfMemoryErrorE",
 )
+_PLUGGABLE = "_ZN5torch4cuda22CUDAPluggableAllocator22CUDAPluggableAllocator"
+_FOR_PEERS = (
+    "_ZN3c104cuda20CUDACachingAllocator9allocatorE",  # the pointer to the current allocator
+    f"{_PLUGGABLE}11memcpyAsyncEPviPKvimP11CUstream_stb",
+    f"{_PLUGGABLE}16enablePeerAccessEaa",
+)
+
+
+def _addresses(*names: str) -> tuple[int, ...]:
+    """Looks where PyTorch's own calls would: in the whole process, and then in its libraries."""
+    process, library = ctypes.CDLL(None), ctypes.CDLL(torch._C.__file__)
+    found = (getattr(process, name, None) or library[name] for name in names)
+    return tuple(ctypes.cast(each, ctypes.c_void_p).value or 0 for each in found)
+
+
+def for_peers() -> tuple[int, ...]:
+    """The current allocator, two of its methods and the peer copy; nothing if any is hidden."""
+    try:
+        current, *functions = _addresses(*_FOR_PEERS, "cudaMemcpyPeerAsync")
+    except AttributeError:
+        return ()
+    return ctypes.c_size_t.from_address(current).value, *functions
 
 
 def for_errors() -> tuple[int, ...]:
-    library = ctypes.CDLL(torch._C.__file__)  # whose dependencies are searched too
     try:
-        return tuple(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _NAMES)
+        return _addresses(*_FOR_ERRORS)
     except AttributeError as error:
         raise RuntimeError(
             f"cannot attach 'torch': PyTorch {torch.__version__} is too old, or was built without "

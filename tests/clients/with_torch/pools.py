@@ -136,13 +136,24 @@ def test_the_memory_fraction_is_the_limit():
     assert caught.value.limit == caught.value.device_total_bytes // 1000
 
 
-def test_empty_cache_is_ours_and_silent_in_a_pool():
+@pytest.mark.parametrize("package", [torch.cuda, torch.accelerator])
+def test_empty_cache_is_ours_and_silent_in_a_pool(package):
+    if not hasattr(package, "empty_cache"):
+        pytest.skip("needs PyTorch 2.9")
     tensor(8 * MiB)
     with allocator.mempool("busy"):
-        torch.cuda.empty_cache()
+        package.empty_cache()
     assert (stats().cached_bytes, stats().skipped_empty_cache) == (8 * MiB, 1)
-    torch.cuda.empty_cache()
+    package.empty_cache()
     assert stats().reserved_bytes == 0
+
+
+def test_the_autotuner_learns_how_far_it_is_below_the_peak():
+    kept = tensor(2 * MiB)
+    with allocator.mempool("other"):
+        tensor(6 * MiB)
+    assert torch.cuda.memory_allocated() == torch.cuda.memory_allocated(device=0) == kept.nbytes
+    assert torch.cuda.max_memory_allocated() == 8 * MiB
 
 
 def test_a_free_keeps_to_max_cache(expandable):

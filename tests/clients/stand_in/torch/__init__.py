@@ -4,6 +4,7 @@ import ctypes
 from types import SimpleNamespace
 
 from . import _C, cuda
+from . import accelerator as accelerator
 
 __version__ = "stand-in"
 version = SimpleNamespace(cuda="13.0")

@@ -111,3 +111,14 @@ def graph(cuda_graph, pool=None, stream=None):
             yield
         finally:
             cuda_graph.capture_end()
+
+
+def _get_device_index(device, optional):
+    return device or 0
+
+
+def memory_allocated(device=None):
+    raise RuntimeError("a pluggable allocator has no statistics")
+
+
+max_memory_allocated = memory_allocated

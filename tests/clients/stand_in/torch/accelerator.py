@@ -1,0 +1,2 @@
+def empty_cache():
+    """It goes to the allocator from before the pluggable one, which has nothing."""
