@@ -141,7 +141,10 @@ def main() -> None:
         for program, application in APPLICATIONS.items():
             results = measure(processes, program, max(application.steps // shrink, 2), rounds)
             print_program(program, results)
-            cases |= {f"{program} ({state})": passes for state, passes in results.items()}
+            new = {f"{program} ({state})": passes for state, passes in results.items()}
+            if not simulated and (wrong := wrong_answers(new)):  # now, since a run may be cut off
+                sys.exit(f"The answer differs from the first on CuPy's pool: {'; '.join(wrong)}")
+            cases |= new
 
     print()
     where = " (simulated, not a GPU's)" * simulated
@@ -150,8 +153,6 @@ def main() -> None:
             f"More than {_GOAL - 1:.0%} slower than CuPy's pool{where}, {name}:",
             slower(cases, name),
         )
-    if not simulated and (wrong := wrong_answers(cases)):
-        sys.exit(f"The answer differs from the first on CuPy's pool: {'; '.join(wrong)}")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import cupy
 import numpy
 import pytest
 from cupy.cuda import runtime
+from packaging.version import Version
 
 import allocator
 from tests.support import GiB, MiB, empty, eventually, new_stream, stats, synchronize
@@ -114,6 +115,7 @@ def test_a_plans_work_area_shows_as_live_until_the_cache_is_cleared(pool, rng):
     assert eventually(lambda: stats().reserved_bytes == 0)
 
 
+@pytest.mark.skipif(Version(cupy.__version__) < Version("14.1"), reason="needs CuPy 14.1")
 def test_a_sort_without_room_for_its_workspace_raises(pool, capfd):
     x = cupy.arange(8 * MiB, 0, -1, dtype="int64")
     pool.set_limit(2 * x.nbytes + 4 * MiB)

@@ -1,5 +1,8 @@
 """The device that a command runs on. The simulator is never chosen silently."""
 
+import ctypes
+import functools
+import itertools
 import subprocess
 import sys
 import threading
@@ -7,9 +10,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .. import sim
+from .._cuda import driver
 from .._cuda.cupy import cupy
+from .._cuda.libraries import bindings
 
 _LONGEST_STALL = 10
+_FLAGS = 4096
+_AT_LEAST = 0
+_stalls = itertools.count()
 _PROBE = """
 import ctypes, sys
 driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
@@ -35,12 +43,34 @@ def device_name() -> str:
     return str(runtime.getDeviceProperties(runtime.getDevice())["name"].decode())
 
 
+@functools.cache
+def _flags() -> int:
+    """Words of pinned memory, which every device sees at the same address."""
+    runtime = cupy.cuda.runtime
+    address = runtime.hostAlloc(4 * _FLAGS, runtime.hostAllocPortable | runtime.hostAllocMapped)
+    ctypes.memset(address, 0, 4 * _FLAGS)
+    return int(address)
+
+
 @contextmanager
 def stalled(stream: int) -> Iterator[None]:
-    """Work queued on the stream inside the block does not start until the block ends."""
-    go_on = threading.Event()
-    cupy.cuda.runtime.launchHostFunc(stream, go_on.wait, _LONGEST_STALL)
+    """Work queued on the stream inside the block does not start until the block ends.
+
+    The stream waits for a flag. A host function that blocked would hold up every other one.
+    """
+    cupy.cuda.runtime.setDevice(cupy.cuda.runtime.getDevice())  # A new thread has no context yet.
+    turn, index = divmod(next(_stalls), _FLAGS)
+    with driver.relaxed():
+        address = _flags() + 4 * index
+        driver.call(bindings.cuStreamWaitValue32, stream, address, turn + 1, _AT_LEAST)
+
+    def release() -> None:
+        ctypes.c_uint32.from_address(address).value = turn + 1
+
+    timer = threading.Timer(_LONGEST_STALL, release)
     try:
+        timer.start()
         yield
     finally:
-        go_on.set()
+        release()
+        timer.cancel()

@@ -6,16 +6,23 @@ import importlib.util
 import json
 import os
 import platform
+import select
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, cast
 
 from .. import __version__
 from .._text import printable
 
 _PACKAGES = ("cupy", "cupy-cuda12x", "cupy-cuda13x", "cuda-bindings", "numpy")
 _VARIABLES = ("CUPY_", "CUDA_VISIBLE_DEVICES", "CUDA_LAUNCH_BLOCKING", "CUDA_MODULE_LOADING")
-_TIMEOUT = 120
+_START_SECONDS, _CHECK_SECONDS = 120, 25
+
+
+class _Stopped(Exception):
+    """The process of the checks has crashed or hangs."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,19 +43,7 @@ def main(arguments: argparse.Namespace) -> int:
         print("`python -m allocator doctor --sim` checks that device instead.", file=sys.stderr)
         return 2
 
-    records, trouble = _run_checks(arguments.sim)
-    failures = 0
-    for record in records:
-        if record["kind"] == "fact":
-            _line(record["name"], record["text"])
-        elif record["kind"] != "start":
-            failures += record["kind"] == "MISMATCH"
-            detail = f": {record['text']}" if record["text"] else ""
-            print(printable(f"{record['kind']:9}{record['name']}{detail}"))
-    if trouble:
-        during = records[-1]["name"] if records and records[-1]["kind"] == "start" else "start-up"
-        print(f"MISMATCH the checks stopped during {during!r}: {trouble}")
-    if failures or trouble:
+    if not _run_checks(arguments.sim):
         print("\nSomething is not as the allocator expects. Please report all of this text.")
         return 1
     print(f"\nAll is well{' on the simulated device, which is not a GPU' * arguments.sim}.")
@@ -56,7 +51,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _line(name: str, value: str) -> None:
-    print(printable(f"{name:16} {value}"))
+    print(printable(f"{name:16} {value}"), flush=True)
 
 
 def _versions() -> list[tuple[str, str]]:
@@ -72,17 +67,62 @@ def _versions() -> list[tuple[str, str]]:
     return found + sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
 
 
-def _run_checks(simulated: bool) -> tuple[list[dict[str, str]], str]:
-    """In a process of their own, because a failed one can take the CUDA context down with it."""
-    command = [sys.executable, "-m", "allocator._doctor", *["--sim"] * simulated]
+def _run_checks(simulated: bool) -> bool:
+    """Prints each result as it comes, and returns whether all was well.
+
+    A failed check can take the CUDA context down with it, so a new process goes on from the next.
+    """
+    begun, is_well = 0, True
+    while True:
+        during = None
+        try:
+            for record in _records(simulated, begun):
+                kind, name, text = record["kind"], record["name"], record["text"]
+                during = name if kind == "start" else None
+                if kind == "start":
+                    begun += 1
+                elif kind == "fact":
+                    _line(name, text)
+                else:
+                    print(printable(f"{kind:9}{name}{': ' * bool(text)}{text}"), flush=True)
+                if kind == "MISMATCH":
+                    break
+            else:
+                return is_well
+        except (_Stopped, KeyboardInterrupt) as stop:
+            where = f"during {during!r}" if during else "outside any check"
+            print(f"MISMATCH the checks stopped {where}: {str(stop) or 'interrupted'}", flush=True)
+            if not during or isinstance(stop, KeyboardInterrupt):
+                return False
+        is_well = False
+
+
+def _records(simulated: bool, first: int) -> Iterator[dict[str, str]]:
+    """What a process reports as it runs the checks from `first` on."""
+    command = [sys.executable, "-m", "allocator._doctor", str(first), *["--sim"] * simulated]
     environment = {name: v for name, v in os.environ.items() if name != "CUPY_ALLOCATOR_CONF"}
-    package_parent = str(Path(__file__).parents[2])
-    try:
-        child = subprocess.run(
-            command, capture_output=True, timeout=_TIMEOUT, env=environment, cwd=package_parent
-        )
-        output, errors = child.stdout, child.stderr.decode(errors="replace").strip()
-        trouble = f"exit status {child.returncode}\n{errors}" if child.returncode else ""
-    except subprocess.TimeoutExpired as timeout:
-        output, trouble = timeout.stdout or b"", f"no answer in {_TIMEOUT} s"
-    return [json.loads(line) for line in output.splitlines() if line.startswith(b"{")], trouble
+    seconds, other_output = _START_SECONDS, b""
+    with subprocess.Popen(
+        command,
+        bufsize=0,  # or a line could wait in a buffer that `select` does not see
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=environment,
+        cwd=Path(__file__).parents[2],
+    ) as child:
+        output = cast(IO[bytes], child.stdout)
+        try:
+            while select.select([output], [], [], seconds)[0]:
+                if not (line := output.readline()):
+                    break
+                if line.startswith(b'{"kind"'):
+                    seconds = _CHECK_SECONDS
+                    yield json.loads(line)
+                else:
+                    other_output += line
+            else:
+                raise _Stopped(f"no answer in {seconds} s")
+            if status := child.wait():
+                raise _Stopped(f"exit status {status}\n{other_output.decode(errors='replace')}")
+        finally:
+            child.kill()

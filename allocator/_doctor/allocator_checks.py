@@ -1,11 +1,9 @@
 """The allocator's promises, each checked on the bytes in device memory."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from .._api.graphs import capture
 from .._api.inspection import memory_stats
-from .._api.installation import install, uninstall
 from .._api.memory import empty_cache, on_oom, record_stream
 from .._api.named_pools import mempool
 from .._cli.devices import stalled
@@ -13,22 +11,12 @@ from .._cuda import driver, virtual
 from .._cuda.cupy import cupy, runtime
 from .._device.waiting import poll
 from .._sizes import MiB
-from .tools import Skipped, expect, expect_bytes, filled, load_kernel
+from .tools import Skipped, expect, expect_bytes, filled, installed, load_kernel
 
 _SIZE = 16 * MiB
 
 
-@contextmanager
-def _installed(**options: object) -> Iterator[None]:
-    install(allocator=None, **{"limit": 0, **options})
-    try:
-        yield
-    finally:
-        runtime.deviceSynchronize()
-        uninstall()
-
-
-@_installed()
+@installed()
 def neighbours_keep_their_data() -> None:
     arrays = {value: filled(value * 40_001, value) for value in range(1, 60)}
     for value in range(1, 60, 2):
@@ -55,17 +43,17 @@ def _read_while_dropped(recorded: bool) -> None:
     expect_bytes(later[0], 2, "a later array")
 
 
-@_installed()
+@installed()
 def memory_changes_streams_only_behind_a_fence() -> None:
     _read_while_dropped(recorded=False)
 
 
-@_installed()
+@installed()
 def a_recorded_stream_delays_reuse() -> None:
     _read_while_dropped(recorded=True)
 
 
-@_installed(limit=4 * _SIZE)
+@installed(limit=4 * _SIZE)
 def a_pool_keeps_its_cache_and_its_limit() -> None:
     with mempool("doctor") as pool:
         filled(2 * _SIZE, 1)
@@ -75,7 +63,7 @@ def a_pool_keeps_its_cache_and_its_limit() -> None:
     expect(memory_stats().peak_reserved_bytes <= 4 * _SIZE, "the limit was passed")
 
 
-@_installed(limit=4 * _SIZE)
+@installed(limit=4 * _SIZE)
 def a_callback_evicts_only_where_that_helps() -> None:
     with mempool("cache"):
         cache = [filled(_SIZE, value) for value in range(3)]
@@ -87,7 +75,7 @@ def a_callback_evicts_only_where_that_helps() -> None:
     expect_bytes(cache[1], 1, "an array that was not evicted")
 
 
-@_installed(limit=6 * _SIZE)
+@installed(limit=6 * _SIZE)
 def a_reserve_is_kept_and_serves_every_stream() -> None:
     pool = mempool("doctor", reserve=4 * _SIZE)
     with suppress(MemoryError):
@@ -116,12 +104,12 @@ def _replay_a_graph() -> None:
     expect(poll(lambda: not memory_stats().graph_bytes, 5), "the graph's memory never came back")
 
 
-@_installed()
+@installed()
 def a_graph_keeps_its_memory() -> None:
     _replay_a_graph()
 
 
-@_installed()
+@installed()
 def a_graph_keeps_its_inputs_and_nothing_else() -> None:
     if not driver.tells_kernel_layouts():
         raise Skipped("the driver is older than CUDA 12.4, so keep() each graph's inputs")
@@ -144,7 +132,7 @@ def a_graph_keeps_its_inputs_and_nothing_else() -> None:
     expect(poll(lambda: not memory_stats().graph_bytes, 5), "the inputs never came back")
 
 
-@_installed(expandable=True)
+@installed(expandable=True)
 def expandable_memory_moves_only_idle_pages() -> None:
     if not virtual.is_supported(runtime.getDevice()):
         raise Skipped("the device has no virtual memory management")
@@ -158,7 +146,7 @@ def expandable_memory_moves_only_idle_pages() -> None:
     _replay_a_graph()
 
 
-@_installed(expandable=True, limit=5 * _SIZE)
+@installed(expandable=True, limit=5 * _SIZE)
 def pages_move_while_their_stream_is_busy() -> None:
     if not virtual.is_supported(runtime.getDevice()):
         raise Skipped("the device has no virtual memory management")
@@ -173,7 +161,7 @@ def pages_move_while_their_stream_is_busy() -> None:
         expect_bytes(large, 9, "an array on moved pages")
 
 
-@_installed()
+@installed()
 def a_paused_pool_comes_back_with_its_data_and_its_graph() -> None:
     if not virtual.is_supported(runtime.getDevice()):
         raise Skipped("the device has no virtual memory management")
@@ -192,6 +180,22 @@ def a_paused_pool_comes_back_with_its_data_and_its_graph() -> None:
     graph.close()
 
 
+@installed(expandable=True)
+def expandable_memory_is_copied_between_devices() -> None:
+    devices = range(runtime.getDeviceCount())
+    if len(devices) < 2 or not all(map(virtual.is_supported, devices)):
+        raise Skipped("it needs two devices with virtual memory management")
+    size = 3 * _SIZE  # which takes several pages
+    source = filled(size, 4)
+    runtime.deviceSynchronize()
+    with cupy.cuda.Device(devices[-1]):  # the least likely to be a peer
+        expect_bytes(there := source.copy(), 4, "the other device's copy")
+        there.data.memset_async(5, size)
+        runtime.deviceSynchronize()
+    source.data.copy_from_device(there.data, size)
+    expect_bytes(source, 5, "what was copied back")
+
+
 CHECKS = [
     neighbours_keep_their_data,
     memory_changes_streams_only_behind_a_fence,
@@ -204,4 +208,5 @@ CHECKS = [
     expandable_memory_moves_only_idle_pages,
     pages_move_while_their_stream_is_busy,
     a_paused_pool_comes_back_with_its_data_and_its_graph,
+    expandable_memory_is_copied_between_devices,
 ]

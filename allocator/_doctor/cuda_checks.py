@@ -1,7 +1,9 @@
 """The behaviours of CUDA that the allocator's design depends on."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from .. import _core
 from .._cli.devices import stalled
@@ -33,6 +35,14 @@ def _watch(stream: int) -> Callable[[], bool]:
     return is_gone
 
 
+def a_stalled_stream_waits_and_then_goes_on() -> None:
+    """Most other checks mean nothing without this."""
+    stream = cupy.cuda.Stream(non_blocking=True)
+    with stalled(stream.ptr):
+        expect(not poll(lambda: stream.done, 0.05), "it did not wait")
+    expect(poll(lambda: stream.done, _WAIT), "it never went on")
+
+
 def allocations_are_aligned() -> None:
     blocks = [cupy.cuda.Memory(size) for size in (512, 1536, 2 << 20)]
     expect(all(block.ptr % 256 == 0 for block in blocks), "an address is not a multiple of 256")
@@ -57,9 +67,49 @@ def an_event_outlives_its_stream() -> None:
     expect(poll(event.done, _WAIT), "it never completed")
 
 
+def _legacy_is_idle() -> bool:
+    return not bindings.cuStreamQuery(streams.LEGACY)[0]
+
+
+def _expect_legacy_busy_during(stall: AbstractContextManager[None]) -> None:
+    """Fences rely on this, though CUDA documents a query only for the stream that it names."""
+    runtime.deviceSynchronize()
+    with stall:
+        expect(not poll(_legacy_is_idle, 0.05), "the legacy stream said that it was idle")
+    expect(poll(_legacy_is_idle, _WAIT), "the legacy stream never became idle")
+
+
+@contextmanager
+def _stalled_on_another_thread(then_exit: bool) -> Iterator[None]:
+    with ThreadPoolExecutor(1) as elsewhere, ExitStack() as stall:
+        elsewhere.submit(stall.enter_context, stalled(streams.PER_THREAD)).result()
+        if then_exit:
+            deadline = time.monotonic() + _WAIT
+            elsewhere.shutdown()
+            if time.monotonic() > deadline:
+                raise Skipped("a thread's exit waits for its stream, so no work is left")
+        yield
+
+
+def a_legacy_query_covers_blocking_streams() -> None:
+    stream = cupy.cuda.Stream()
+    _expect_legacy_busy_during(stalled(stream.ptr))
+
+
+def a_legacy_query_covers_the_per_thread_stream() -> None:
+    _expect_legacy_busy_during(stalled(streams.PER_THREAD))
+
+
+def a_legacy_query_covers_another_threads_stream() -> None:
+    _expect_legacy_busy_during(_stalled_on_another_thread(then_exit=False))
+
+
+def a_legacy_query_covers_an_ended_threads_stream() -> None:
+    _expect_legacy_busy_during(_stalled_on_another_thread(then_exit=True))
+
+
 def the_legacy_stream_waits_for_per_thread_streams() -> None:
     with stalled(streams.PER_THREAD):
-        expect(not cupy.cuda.Stream.null.done, "it was idle while a per-thread stream was not")
         event = Event(_device(), 0)
         expect(not poll(event.done, 0.05), "an event there passed a per-thread stream's work")
     expect(poll(event.done, _WAIT), "the event never completed")
@@ -160,9 +210,14 @@ def a_broken_capture_ends_its_user_object() -> None:
 
 
 CHECKS = [
+    a_stalled_stream_waits_and_then_goes_on,
     allocations_are_aligned,
     running_out_of_memory_is_not_sticky,
     an_event_outlives_its_stream,
+    a_legacy_query_covers_blocking_streams,
+    a_legacy_query_covers_the_per_thread_stream,
+    a_legacy_query_covers_another_threads_stream,
+    a_legacy_query_covers_an_ended_threads_stream,
     the_legacy_stream_waits_for_per_thread_streams,
     a_blocking_streams_event_follows_the_legacy_streams_work,
     querying_the_legacy_stream_ties_no_streams_together,

@@ -1,12 +1,14 @@
 """What the checks are made of. None needs a compiler or a kernel's result."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from .. import sim
+from .._api.installation import install, uninstall
 from .._cuda import driver
-from .._cuda.cupy import cupy
+from .._cuda.cupy import cupy, runtime
 from .._cuda.libraries import bindings
 
 _EMPTY_KERNEL = b"""
@@ -19,6 +21,16 @@ _EMPTY_KERNEL = b"""
 
 class Skipped(Exception):
     """The device lacks what the check is about."""
+
+
+@contextmanager
+def installed(**options: object) -> Iterator[None]:
+    install(allocator=None, **{"limit": 0, **options})
+    try:
+        yield
+    finally:
+        runtime.deviceSynchronize()
+        uninstall()
 
 
 def expect(condition: object, otherwise: str) -> None:

@@ -1,5 +1,10 @@
 import json
+import os
 import re
+import signal
+import subprocess
+import sys
+import time
 
 import pytest
 
@@ -108,7 +113,7 @@ def test_the_doctor_never_falls_back_to_the_simulator_by_itself():
     ("sabotage", "words"),
     [
         ("allocator_checks.record_stream = lambda *_: None", "MISMATCH a recorded stream delays"),
-        ("allocator_checks.mempool = lambda _: os._exit(9)", "stopped during 'a pool keeps"),
+        ("allocator_checks.on_oom = lambda *_, **__: os._exit(9)", "during 'a callback evicts"),
     ],
 )
 def test_the_doctor_reports_a_mismatch_and_a_crash(tmp_path, sabotage, words):
@@ -117,3 +122,32 @@ def test_the_doctor_reports_a_mismatch_and_a_crash(tmp_path, sabotage, words):
     )
     result = command("doctor", "--sim", env={"PYTHONPATH": f"{ROOT}:{tmp_path}"})
     assert (result.returncode, words in result.stdout) == (1, True), result.stdout
+    assert "ok       a graph keeps its memory" in result.stdout.partition(words)[2]
+
+
+def test_the_doctor_prints_as_it_goes_and_names_the_check_that_hangs(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import time\nfrom tests.internals import allocator_checks\n"
+        "def hanging(): time.sleep(60)\n"
+        "allocator_checks.CHECKS.insert(1, hanging)\n"
+    )
+    env = {**os.environ, "PYTHONPATH": f"{ROOT}:{tmp_path}"}
+    arguments = sys.executable, "-m", "allocator", "doctor", "--sim"
+    with subprocess.Popen(arguments, env=env, stdout=subprocess.PIPE, text=True) as doctor:
+        assert "ok       neighbours keep their data\n" in doctor.stdout
+        time.sleep(0.3)  # for the next check to begin
+        doctor.send_signal(signal.SIGINT)
+        assert "stopped during 'hanging': interrupted" in doctor.stdout.read()
+    assert doctor.returncode == 1
+
+
+def test_the_doctor_notices_a_legacy_query_that_speaks_only_for_itself(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import allocator.sim\n"
+        "def install(original=allocator.sim.install, **options):\n"
+        "    (sim := original(**options)).devices[0].legacy_query_covers_others = False\n"
+        "    return sim\n"
+        "allocator.sim.install = install\n"
+    )
+    result = command("doctor", "--sim", env={"PYTHONPATH": f"{ROOT}:{tmp_path}"})
+    assert result.stdout.count("MISMATCH a legacy query covers") == 4, result.stdout

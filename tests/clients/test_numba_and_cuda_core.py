@@ -1,15 +1,19 @@
 """Attaching cannot be undone, so the cases in `with_plugins` run in a process of their own."""
 
+import importlib.metadata
 import importlib.util
 import sys
 
 import pytest
+from packaging.version import Version
 
 import allocator
 from tests.support import run_command, run_on_device
 
 needs_both = pytest.mark.skipif(
-    not importlib.util.find_spec("numba_cuda"), reason="needs numba-cuda, which brings cuda-core"
+    not importlib.util.find_spec("numba_cuda")
+    or Version(importlib.metadata.version("cuda-core")) < Version("1.3"),
+    reason="needs numba-cuda, and cuda-core 1.3",
 )
 
 

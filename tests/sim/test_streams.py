@@ -9,6 +9,7 @@ from cuda.bindings import driver
 from cupy.cuda import runtime
 
 from allocator.sim import SimulatorError
+from tests.internals import stalled_by_host
 from tests.sim.helpers import (
     LEGACY,
     NOT_READY,
@@ -286,3 +287,14 @@ def test_a_blocking_stream_answers_for_its_own_work_only(sim, new):
         assert runtime.streamQuery(idle) == 0
         runtime.memsetAsync(new.memory(), 1, 16, idle)
         assert {runtime.streamQuery(idle) for _ in range(5)} == {NOT_READY}
+
+
+def test_a_stream_waits_for_a_value_and_holds_up_no_host_function(new):
+    stream, other, memory, ran = new.stream(), new.stream(), new.memory(filled_with=1), []
+    with stalled_by_host(stream):
+        runtime.memsetAsync(memory, 2, 16, stream)
+        runtime.launchHostFunc(other, ran.append, 7)
+        runtime.streamSynchronize(other)
+        assert [runtime.streamQuery(stream) for _ in range(5)] == [NOT_READY] * 5
+        assert (ran, read(memory, stream=other)) == ([7], {1})
+    assert read(memory, stream=stream) == {2}

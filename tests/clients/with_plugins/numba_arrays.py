@@ -231,7 +231,8 @@ def test_it_outlives_uninstall_and_follows_the_next_install():
 def test_kernels_whose_inputs_are_dropped_at_once():
     @cuda.jit
     def add(source, total):
-        if (index := cuda.grid(1)) < total.size:
+        index = cuda.grid(1)  # Numba cannot compile `:=` here.
+        if index < total.size:
             total[index] += source[index]
 
     stream, total = cuda.stream(), cuda.to_device(numpy.zeros(MiB))
