@@ -22,17 +22,17 @@ _FOR_PEERS = (
 )
 
 
-def _addresses(*names: str) -> tuple[int, ...]:
-    """Looks where PyTorch's own calls would: in the whole process, and then in its libraries."""
-    process, library = ctypes.CDLL(None), ctypes.CDLL(torch._C.__file__)
-    found = (getattr(process, name, None) or library[name] for name in names)
+def _addresses(*names: str, first: ctypes.CDLL | None = None) -> tuple[int, ...]:
+    library = ctypes.CDLL(torch._C.__file__)  # whose dependencies are searched too
+    found = (getattr(first, name, None) or library[name] for name in names)
     return tuple(ctypes.cast(each, ctypes.c_void_p).value or 0 for each in found)
 
 
 def for_peers() -> tuple[int, ...]:
     """The current allocator, two of its methods and the peer copy; nothing if any is hidden."""
     try:
-        current, *functions = _addresses(*_FOR_PEERS, "cudaMemcpyPeerAsync")
+        process = ctypes.CDLL(None)  # PyTorch's own calls go to a preloaded runtime first.
+        current, *functions = _addresses(*_FOR_PEERS, "cudaMemcpyPeerAsync", first=process)
     except AttributeError:
         return ()
     return ctypes.c_size_t.from_address(current).value, *functions
