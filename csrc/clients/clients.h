@@ -30,6 +30,10 @@ typedef struct {
 MemoryFields *cupy_fields(PyObject *memory);
 void cupy_memory_dealloc(PyObject *memory);
 
+/* cupy_peers.c */
+
+extern PyMethodDef cupy_peer_functions[];
+
 /* torch_errors.c */
 
 /* False with an error set. */

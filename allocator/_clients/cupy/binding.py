@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from ... import _core
-from ..._cuda import driver
+from ..._cuda import access, driver
 from ..._cuda.cupy import cupy, runtime
 from ..._cuda.streams import PER_THREAD
 from ..._device import captures
 from ..._pools import registry
-from . import fft, hooks, memory, wrappers
+from . import fft, hooks, memory, peers, wrappers
 
 _fast_path: bool | None = None
 
@@ -33,6 +33,7 @@ def bind() -> None:
             return
         driver.error_type = runtime.CUDARuntimeError
         captures.keep_sources.append(fft.cached_plans)
+        access.listeners.append(peers.watch)
         registry.listeners.append(wrappers.set_active)
         description = (
             cuda.BaseMemory,
