@@ -65,7 +65,7 @@ class Options(_Settings):
 class PinnedOptions(_Settings):
     """For `install()` only, since CuPy has one pinned allocator for the whole process."""
 
-    pinned: bool = False
+    pinned: bool = True
     pinned_limit: int = 0
 
 
@@ -112,10 +112,7 @@ def conf_from_environment() -> dict[str, Any]:
 
 def choose_pinning(given: Mapping[str, Any]) -> PinnedOptions:
     """From these options, or else the environment's."""
-    chosen = take_pinned({**conf_from_environment(), **given})
-    if chosen.get("pinned_limit") and "pinned" not in chosen:
-        raise ValueError("pinned_limit bounds the pinned pool, which is off: turn on pinned too")
-    return PinnedOptions(**chosen)
+    return PinnedOptions(**take_pinned({**conf_from_environment(), **given}))
 
 
 def limit_from_environment() -> Size:

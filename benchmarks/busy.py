@@ -9,7 +9,7 @@ from allocator._cli import console
 from . import harness
 from .services.habits import SEEDS, service
 from .services.running import run
-from .services.verdict import complaints, pins_more
+from .services.verdict import complaints
 
 MODES = {"default": {}, "expandable": {"expandable": True}}
 
@@ -39,20 +39,11 @@ def main() -> None:
         ratios = [ours.peak_bytes / cupys.peak_bytes for ours, cupys in sound]
         total = sum(ours.peak_bytes for ours, _ in sound) / sum(c.peak_bytes for _, c in sound)
         worse = sum(bool(complaints(*pair)) for pair in pairs)
-        pinning = sum(pins_more(*pair) for pair in pairs)
         figures = total, geometric_mean(ratios), max(ratios)
         rows.append(
-            [mode, *map(str, (len(sound), worse, pinning)), *(f"{each:.2f}" for each in figures)]
+            [mode, *map(str, (len(sound), worse)), *(f"{each:.2f}" for each in figures)]
         )
-    header = [
-        "",
-        "right on CuPy's",
-        "worse on ours",
-        "pin more",
-        "in all",
-        "geometric mean",
-        "worst",
-    ]
+    header = ["", "right on CuPy's", "worse on ours", "in all", "geometric mean", "worst"]
     console.print_table("Services, and peak memory over CuPy's", header, rows)
 
 

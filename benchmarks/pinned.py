@@ -66,7 +66,7 @@ def main() -> None:
     simulated = harness.choose_device()
 
     rows = []
-    with harness.installed({"pinned": True}):
+    with harness.installed({}):
         pools = {
             "ours": cupy.get_default_pinned_memory_pool(),
             "CuPy": cupy.cuda.PinnedMemoryPool(),

@@ -1,6 +1,8 @@
 """Time an allocation and its free against CuPy's pool. Stats are always on."""
 
 import random
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +12,8 @@ from statistics import geometric_mean
 
 import allocator
 import allocator.sim
-from allocator._cli import console
+from allocator._cli import console, devices
+from allocator._clients.cupy import binding
 from allocator._cuda.cupy import cupy
 from allocator._replay.trace import FREE, Trace
 
@@ -103,6 +106,7 @@ CASES = {
     "cupy.empty, end to end": through_cupy_empty,
     "four threads": four_threads,
 }
+PUBLIC_CASES = "one size", "a non-default stream"
 
 
 def warm_replay(trace: Trace, malloc: Malloc) -> Trial:
@@ -147,6 +151,24 @@ def row(title: str, best: dict[str, float], peers: list[str]) -> list[str]:
     return [title, nanoseconds(best[OURS]), nanoseconds(best[CUPY]), speed, over_floor, *others]
 
 
+def print_public_path(rounds: int) -> None:
+    """It needs a process of its own, since the path is chosen once."""
+    binding._capsules = lambda: (None, None, None)
+    devices.gpu_or_simulator("1TiB")
+    for case in PUBLIC_CASES:
+        trials = {name: CASES[case](malloc) for name, malloc in contenders(None).items()}
+        print(*interleave(trials, rounds).values())
+
+
+def public_rows(peers: list[str], rounds: int) -> list[list[str]]:
+    code = f"from benchmarks.speed import print_public_path; print_public_path({rounds})"
+    lines = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
+    return [
+        row(f"public path: {case}", {OURS: float(ours), CUPY: float(cupys)}, peers)
+        for case, (ours, cupys) in zip(PUBLIC_CASES, map(str.split, lines), strict=True)
+    ]
+
+
 def compare_pools(traces: dict[str, list[Trace]], peers: dict[str, Malloc], rounds: int) -> None:
     floor, rows = harness.floor_malloc(), []
     for title, case in CASES.items():
@@ -154,6 +176,7 @@ def compare_pools(traces: dict[str, list[Trace]], peers: dict[str, Malloc], roun
         mallocs = contenders(floor) | ({} if case is in_a_capture else peers)
         best = interleave({name: case(malloc) for name, malloc in mallocs.items()}, rounds)
         rows.append(row(title, best, list(peers)))
+    rows += public_rows(list(peers), rounds)
     for title, group in traces.items():
         times = [
             interleave({n: warm_replay(trace, m) for n, m in contenders(floor).items()}, rounds)

@@ -31,9 +31,10 @@ def memory_stats(pool: str | Pool | None = None, device: object = None) -> stats
 
 
 def memory_summary(device: object = None) -> str:
-    """A table of every pool on the current device, or on `device`, and one of the pinned pool."""
+    """A table of every pool on the current device, or on `device`, and of the pinned pool if used."""
     allocator = installed("memory_summary()")
-    indices = dict.fromkeys([_device_or_host(device), *[HOST] * bool(allocator.pinned)])
+    has_pinned = bool(allocator.pinned and allocator.pinned.core.served)
+    indices = dict.fromkeys([_device_or_host(device), *[HOST] * has_pinned])
     return summary.Summary.of([summary.Table(allocator, index) for index in indices])
 
 

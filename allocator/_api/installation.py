@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from .._clients.cupy import defaults
 from .._clients.cupy.old_pools import CuPyPools
 from .._cuda.cupy import cupy
 from .._device.device import devices_in_use
@@ -43,7 +44,8 @@ def install(*, allocator: RawAllocator | None = None, **options: object) -> "Cac
 
     Options: `limit`, `max_cache`, `reserve`, `release_before_grow`, `share_streams`, `expandable`,
     `fail_on_cache_limit_hit`, `max_fragments` and `max_wait`. With no `limit`, the old pool's
-    limits carry over. `pinned` serves CuPy's pinned host memory too, up to `pinned_limit`.
+    limits carry over. It serves CuPy's pinned host memory too, up to `pinned_limit`, unless
+    `pinned=False` or the program has set a pinned allocator of its own.
     Calling it again returns the same pool, and raises if the options conflict.
     """
     from .caching_pool import CachingPool
@@ -64,7 +66,7 @@ def install(*, allocator: RawAllocator | None = None, **options: object) -> "Cac
 
         chosen = choose_pinning(pinning)
         pool = CachingPool(allocator, **options)
-        previous = _Installation(pool, cupy.get_default_memory_pool(), _global_malloc(), chosen)
+        previous = _Installation(pool, defaults.pool(), defaults.global_malloc(), chosen)
         if chosen.pinned:
             from .._clients.cupy.pinned import CachingPinnedPool
 
@@ -117,10 +119,10 @@ def uninstall() -> None:
             return
         _require_no_override("uninstall")
         pool = _current.pool
-        if _global_malloc() == pool.malloc:
+        if defaults.global_malloc() == pool.malloc:
             cupy.cuda.set_allocator(_current.previous_malloc)
-        if cupy.get_default_memory_pool() is pool:
-            cupy.load()._default_memory_pool = _current.previous_pool
+        if defaults.pool() is pool:
+            defaults.set_pool(_current.previous_pool)
         if pinned_pool := _current.pinned_pool:
             pinned_pool.restore_previous()
         _current = None
@@ -132,7 +134,7 @@ def uninstall() -> None:
 def is_installed() -> bool:
     """Whether it is CuPy's allocator now. False if other code has since set another."""
     current = _current
-    return current is not None and bool(_global_malloc() == current.pool.malloc)
+    return current is not None and bool(defaults.global_malloc() == current.pool.malloc)
 
 
 def installed_or_none() -> Allocator | None:
@@ -157,7 +159,7 @@ def warn_if_displaced() -> None:
     if current and not current.warned and not is_installed():
         current.warned = True
         warnings.warn(
-            f"other code has replaced the allocator with {_global_malloc()!r}, so pools and graph "
+            f"other code has replaced the allocator with {defaults.global_malloc()!r}, so pools and graph "
             "protection apply only to requests that it passes on to this one, if any; call "
             "allocator.install() again to put it back",
             RuntimeWarning,
@@ -167,22 +169,11 @@ def warn_if_displaced() -> None:
 
 def _make_default(installation: _Installation) -> None:
     cupy.cuda.set_allocator(installation.pool.malloc)
-    cupy.load()._default_memory_pool = installation.pool
+    defaults.set_pool(installation.pool)
     if installation.pinned_pool:
         installation.pinned_pool.make_default()
 
 
 def _require_no_override(caller: str) -> None:
-    if cupy.cuda.memory._get_thread_local_allocator() is not None:
+    if defaults.is_overridden():
         raise RuntimeError(f"{caller}() cannot be called inside cupy.cuda.using_allocator()")
-
-
-def _global_malloc() -> Any:
-    """What `get_allocator` would say outside any `using_allocator`."""
-    memory = cupy.cuda.memory
-    override = memory._get_thread_local_allocator()
-    try:
-        memory._set_thread_local_allocator(None)
-        return memory.get_allocator()
-    finally:
-        memory._set_thread_local_allocator(override)

@@ -28,7 +28,7 @@ _SWITCHES = {
     "share_streams": "let a stream use other streams' free memory (default: on)",
     "expandable": "back pools with CUDA virtual memory",
     "fail_on_cache_limit_hit": "raise where a request fits only if cache is released",
-    "pinned": "serve CuPy's pinned host memory too",
+    "pinned": "serve CuPy's pinned host memory too (default: on)",
 }
 
 

@@ -3,4 +3,4 @@
 from .libraries import Library
 
 cupy = Library("cupy", "CuPy")
-runtime = Library("cupy_backends.cuda.api.runtime", "CuPy")
+runtime = Library("cupy", "CuPy", "cuda", "runtime")

@@ -23,8 +23,8 @@ class NoDeviceError(RuntimeError):
 
 
 class Library:
-    def __init__(self, module: str, title: str) -> None:
-        self._module = module
+    def __init__(self, module: str, title: str, *attributes: str) -> None:
+        self._module, self._attributes = module, attributes
         self._title = title
         self._loaded: Any = None  # kept, since nothing can be imported while Python exits
 
@@ -35,7 +35,8 @@ class Library:
 
     def load(self) -> Any:
         try:
-            self._loaded = self._loaded or importlib.import_module(self._module)
+            self._loaded = self._loaded or functools.reduce(
+ getattr, self._attributes, importlib.import_module(self._module))
         except ModuleNotFoundError as error:
             raise ModuleNotFoundError(
                 f"{self._title} is missing ({error}): {_INSTALL}.", name=error.name

@@ -64,7 +64,7 @@ def up_to_date_host(allocator: Allocator, pool: PoolState | None) -> PinnedPool:
     if pool:
         raise ValueError("named pools hold no host memory: with device='host', leave out the pool")
     if not allocator.pinned:
-        raise RuntimeError("device='host' is the pinned pool, which needs install(pinned=True)")
+        raise RuntimeError("device='host' is the pinned pool, which pinned=False turned off")
     for device in list(devices):
         bring_up_to_date(device)
     return allocator.pinned

@@ -29,6 +29,9 @@ class Service:
     pinned: bool
     reader: str  # who else reads the result
     guard: str  # what keeps the result intact for that reader
+    transfer: str  # how a pinned service moves its data
+    transfer_sizes: str
+    buffer_dropped: str  # when it lets go of its pinned buffer
 
     def request_sizes(self) -> Iterator[int]:
         rng = random.Random(self.seed)
@@ -66,7 +69,10 @@ def service(seed: int, requests: int = 80) -> Service:
         largest=choose([24, 64, 150, 400]) * MiB + rng.randrange(MiB),
         steps=tuple(choose([1, 1, 1, 2, 0.5, 0.3, 0.05]) for _ in range(rng.randint(1, 4))),
         dropped=choose(["at once", "after the with", "when done", "much later"]),
-        pinned=rng.random() < 0.25,
+        pinned=rng.random() < 0.4,
         reader=choose(["nobody", "nobody", "nobody", "side stream", "side stream", "library"]),
         guard=choose(["event", "reference", "record_stream", "luck"]),
+        transfer=choose(["raw pointer", "raw pointer", "set", "set", "get", "asarray"]),
+        transfer_sizes=choose(["capped", "a quarter", "random"]),
+        buffer_dropped=choose(["at once", "after its copy", "when done", "when done"]),
     )

@@ -1,7 +1,7 @@
 """Running a service on the simulated device. Its threads take turns, so every run is the same."""
 
-import ctypes
 import math
+import random
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -10,6 +10,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+
+import numpy
 
 import allocator
 import allocator.sim
@@ -25,6 +27,7 @@ _STEP, _SLOW_READ, _BETWEEN_REQUESTS, _JOB = 1e-3, 0.02, 1e-3, 1000.0
 _REQUESTS_PER_JOB = 10
 _KEPT_RESULTS = 6
 _LARGEST_PINNED = 32 * MiB
+_LARGEST_STAGED = 12 * MiB  # The simulator has to move all of these bytes.
 
 
 @dataclass
@@ -53,8 +56,9 @@ def _event_on(handle: int) -> Any:
 
 
 class _Run:
-    def __init__(self, service: Service, cleanup: ExitStack, pinned_malloc: Callable[[int], Any]):
-        self.service, self.cleanup, self.pinned_malloc = service, cleanup, pinned_malloc
+    def __init__(self, service: Service, cleanup: ExitStack):
+        self.service, self.cleanup = service, cleanup
+        self.random = random.Random(service.seed)
         self.sim = allocator.sim.current()
         self.outcome, self.stamps = Outcome(), Stamps()
         self.in_flight: deque[_Request] = deque()
@@ -136,7 +140,7 @@ class _Run:
             with self.stream_for(number, request) as stream:
                 handle = stream.ptr
                 if service.pinned:
-                    self.upload(min(size, _LARGEST_PINNED), handle, request)
+                    self.transfer(size, handle, request)
                 result, value = self.compute(size, handle)
                 if service.reader != "nobody":
                     self.read_elsewhere(result, value, handle, request)
@@ -170,11 +174,36 @@ class _Run:
         self.stamps.check(array.data.ptr, array.nbytes, value, stream)
         return array, value
 
-    def upload(self, size: int, stream: int, request: _Request) -> None:
-        buffer = self.allocate(partial(self.pinned_malloc, size), stream)
-        ctypes.memset(buffer.ptr, value := self.stamps.next_value(), 1)
-        self.stamps.check(buffer.ptr, 1, value, stream)
-        request.kept.append(buffer)
+    def transfer(self, request_size: int, stream: int, request: _Request) -> None:
+        """But for `asarray`, it copies only the buffer's first byte."""
+        service, value = self.service, self.stamps.next_value()
+        size = {
+            "capped": min(request_size, _LARGEST_PINNED),
+            "a quarter": request_size // 4,
+            "random": self.random.randint(1, 2 * _LARGEST_PINNED),
+        }[service.transfer_sizes]
+        if service.transfer == "asarray":
+            data = numpy.empty(size % _LARGEST_STAGED + 1, "uint8")
+            data[0] = value
+            staged = self.allocate(partial(cupy.asarray, data), stream)
+            self.stamps.check(staged.data.ptr, 1, value, stream)
+            return
+        buffer = self.allocate(partial(cupy.cuda.alloc_pinned_memory, size), stream)
+        host, address = numpy.frombuffer(buffer, "uint8", 1), buffer.ptr
+        host[0] = value
+        if service.transfer != "raw pointer":
+            byte = self.allocate(partial(cupy.empty, 1, "uint8"), stream)
+        if service.transfer == "set":
+            byte.set(host)
+            address = byte.data.ptr
+        elif service.transfer == "get":
+            value = self.stamps.write(byte.data.ptr, 1, stream)
+            byte.get(out=host, blocking=False)
+        self.stamps.check(address, 1, value, stream)
+        if service.buffer_dropped == "after its copy":
+            _event_on(stream).synchronize()
+        elif service.buffer_dropped == "when done":
+            request.kept.append(buffer)
 
     def read_elsewhere(self, array: Any, value: int, own: int, request: _Request) -> None:
         service = self.service
@@ -226,12 +255,11 @@ def run(service: Service, options: Mapping[str, Any] | None) -> Outcome:
     with ExitStack() as cleanup, warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         ours = options is not None
-        pool = cleanup.enter_context(
-            harness.installed({**options, "pinned": True} if ours else None)
-        )
-        pinned = cupy.get_default_pinned_memory_pool() if ours else cupy.cuda.PinnedMemoryPool(pin)
+        if not ours:
+            cleanup.enter_context(_pinning_with(cupy.cuda.PinnedMemoryPool(pin)))
+        pool = cleanup.enter_context(harness.installed(options))
         cleanup.callback(_empty_second_device, pool)
-        program = _Run(service, cleanup, pinned.malloc)
+        program = _Run(service, cleanup)
         # A thread of its own keeps the caller's streams and devices out of the program.
         with ThreadPoolExecutor(1) as main:
             served = main.submit(serve)
@@ -245,6 +273,16 @@ def run(service: Service, options: Mapping[str, Any] | None) -> Outcome:
         )
         vars(program).clear()
     return outcome
+
+
+@contextmanager
+def _pinning_with(pool: Any) -> Iterator[None]:
+    cupy.cuda.set_pinned_memory_allocator(pool.malloc)
+    try:
+        yield
+    finally:
+        pool.free_all_blocks()
+        cupy.cuda.set_pinned_memory_allocator(cupy.get_default_pinned_memory_pool().malloc)
 
 
 def _empty_second_device(pool: Any) -> None:

@@ -20,9 +20,6 @@ def complaints(ours: Outcome, cupys: Outcome) -> list[str]:
         found.append(f"{ours.wrong_bytes} wrong bytes")
     if is_too_much(ours.peak_bytes, cupys.peak_bytes):
         found.append(f"{ours.peak_bytes // MiB} MiB against {cupys.peak_bytes // MiB}")
+    if is_too_much(ours.pinned_bytes, cupys.pinned_bytes):
+        found.append(f"{ours.pinned_bytes // MiB} MiB pinned against {cupys.pinned_bytes // MiB}")
     return found
-
-
-def pins_more(ours: Outcome, cupys: Outcome) -> bool:
-    """It is counted apart, since only our pool keeps a dropped buffer for copies still queued."""
-    return is_too_much(ours.pinned_bytes, cupys.pinned_bytes)

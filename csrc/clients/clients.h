@@ -20,7 +20,8 @@ int64_t cupy_key(intptr_t handle);
 int cupy_device(void);
 /* Sets no error, and asks the driver nothing where that could be forbidden. */
 void cupy_place_in_destructor(Place *, int device);
-/* A MemoryPointer that owns `block`, which is NULL for zero bytes. On failure it is freed. */
+/* A MemoryPointer that owns `block`, which is NULL for zero bytes. On failure it is freed.
+ * A thread's first block leaves it with a context, as CuPy's call of cudaMalloc would. */
 PyObject *cupy_wrap(Block *, const Place *);
 /* What a memory object has beyond CuPy's fields. */
 typedef struct {
@@ -29,6 +30,9 @@ typedef struct {
 } MemoryFields;
 MemoryFields *cupy_fields(PyObject *memory);
 void cupy_memory_dealloc(PyObject *memory);
+/* Takes two built-in functions. Says whether a C variable of the library that defines the second
+ * refers to one that equals the first. */
+PyObject *cupy_is_kept_beside(PyObject *module, PyObject *arguments);
 
 /* torch_errors.c */
 

@@ -294,6 +294,8 @@ static PyObject *wrap(PyObject *UNUSED(module), PyObject *arguments)
 
     if (!PyArg_ParseTuple(arguments, "OO&", &handle, convert_place, &place) || !require_cupy())
         return NULL;
+    if (handle != Py_None) /* The thread may have let go of its context since its first block. */
+        driver_bind_context(place.device);
     Block *block = handle == Py_None ? NULL : block_claim(handle);
     return PyErr_Occurred() ? NULL : cupy_wrap(block, &place);
 }

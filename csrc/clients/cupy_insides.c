@@ -7,6 +7,10 @@
  */
 #include "clients.h"
 
+#include <link.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 typedef struct {
     PyObject_HEAD
     intptr_t ptr;
@@ -24,6 +28,7 @@ typedef struct {
 
 typedef struct {
     bool active;       /* it has allocated or switched streams, so CuPy has state for it */
+    bool has_context;
     PyObject *streams; /* CuPy's list of this thread's current streams, if that could be found */
 } ThreadState;
 
@@ -39,7 +44,8 @@ static struct {
     intptr_t (*stream)(void);
     intptr_t default_stream;
     bool lists_are_wrong;
-    PyObject *public_device, *public_stream, *find_stream_list;
+    PyObject *public_device, *public_stream, *find_stream_list, *plain_memory_type;
+    PyObject *ptr_name, *size_name, *device_name, *no_arguments;
     PyObject *zero; /* which is quicker to recognise than to convert */
 } cupy;
 
@@ -57,11 +63,23 @@ inline __attribute__((always_inline)) int cupy_device(void)
     return (int)take_integer(PyObject_CallNoArgs(cupy.public_device));
 }
 
+/* It reads the stream's dictionary, since a read of `ptr` counts as a use. */
+static intptr_t public_stream_on(int device)
+{
+    PyObject *index = PyLong_FromLong(device);
+    PyObject *stream = index ? PyObject_CallOneArg(cupy.public_stream, index) : NULL;
+    PyObject *fields = stream ? PyObject_GenericGetDict(stream, NULL) : NULL;
+    intptr_t handle = take_integer(fields ? PyObject_GetItem(fields, cupy.ptr_name) : NULL);
+
+    Py_XDECREF(index), Py_XDECREF(stream), Py_XDECREF(fields);
+    return handle ? handle : cupy.default_stream;
+}
+
 static intptr_t ask_for_stream(int device)
 {
     if (LIKELY(cupy.direct))
         return cupy.stream_on ? cupy.stream_on(device) : cupy.stream();
-    return take_integer(PyObject_CallFunction(cupy.public_stream, "i", device));
+    return public_stream_on(device);
 }
 
 /* Asking CuPy for the stream costs as much as the whole heap, most of it to find a thread-local
@@ -131,9 +149,7 @@ bool cupy_current_place(Place *place)
 bool cupy_place_on(Place *place, int device)
 {
     PyObject *streams = cupy_thread.streams;
-    intptr_t stream = streams
-                          ? read_stream(streams, device)
-                          : take_integer(PyObject_CallFunction(cupy.public_stream, "i", device));
+    intptr_t stream = streams ? read_stream(streams, device) : public_stream_on(device);
 
     if (stream != -1)
         place_find(place, device, stream);
@@ -181,22 +197,20 @@ MemoryFields *cupy_fields(PyObject *memory)
     return (MemoryFields *)((char *)memory + cupy.base_type->tp_basicsize);
 }
 
-static bool set_integer(PyObject *object, const char *name, uint64_t value)
+static bool set_integer(PyObject *object, PyObject *name, uint64_t value)
 {
     PyObject *number = PyLong_FromUnsignedLongLong(value);
-    bool set = number && PyObject_SetAttrString(object, name, number) == 0;
+    bool set = number && PyObject_SetAttr(object, name, number) == 0;
     Py_XDECREF(number);
     return set;
 }
 
 static PyObject *new_public_memory(PyTypeObject *type, uint64_t address, uint64_t size, int device)
 {
-    PyObject *no_arguments = PyTuple_New(0);
-    PyObject *memory = no_arguments ? cupy.base_type->tp_new(type, no_arguments, NULL) : NULL;
+    PyObject *memory = cupy.base_type->tp_new(type, cupy.no_arguments, NULL);
 
-    Py_XDECREF(no_arguments);
-    if (memory && !(set_integer(memory, "ptr", address) && set_integer(memory, "size", size) &&
-                    set_integer(memory, "device_id", device)))
+    if (memory && !(set_integer(memory, cupy.ptr_name, address) && set_integer(memory, cupy.size_name, size) &&
+                    set_integer(memory, cupy.device_name, device)))
         Py_CLEAR(memory);
     return memory;
 }
@@ -215,24 +229,38 @@ static inline PyObject *new_memory(uint64_t address, uint64_t size, int device)
     return (PyObject *)memory;
 }
 
+/* It takes over the reference to `memory`, which may be NULL. */
+static PyObject *new_public_pointer(PyObject *memory)
+{
+    PyObject *arguments[] = {memory, cupy.zero};
+    PyObject *pointer =
+        memory ? PyObject_Vectorcall((PyObject *)cupy.pointer_type, arguments, 2, NULL) : NULL;
+
+    Py_XDECREF(memory);
+    return pointer;
+}
+
 PyObject *cupy_wrap(Block *block, const Place *place)
 {
-    uint64_t address = block ? block_address(block) : 0;
-    PyObject *memory = new_memory(address, block ? block->size : 0, place->device);
+    if (UNLIKELY(!block))
+        return new_public_pointer(PyObject_CallOneArg(cupy.plain_memory_type, cupy.zero));
+    if (UNLIKELY(!cupy_thread.has_context)) {
+        cupy_thread.has_context = true;
+        driver_bind_context(place->device);
+    }
 
+    uint64_t address = block_address(block);
+    PyObject *memory = new_memory(address, block->size, place->device);
     if (UNLIKELY(!memory)) {
-        if (block)
-            python_free(block, place);
+        python_free(block, place);
         return NULL;
     }
     /* Where the GIL is not the lock, another thread may be changing the neighbours. */
-    *cupy_fields(memory) = LIKELY(block && !runtime_uses_mutex)
+    *cupy_fields(memory) = LIKELY(!runtime_uses_mutex)
                                ? (MemoryFields){block, {block->prev, block->next}}
                                : (MemoryFields){.block = block};
-    if (UNLIKELY(!cupy.direct)) {
-        Py_SETREF(memory, PyObject_CallFunction((PyObject *)cupy.pointer_type, "Oi", memory, 0));
-        return memory;
-    }
+    if (UNLIKELY(!cupy.direct))
+        return new_public_pointer(memory);
 
     /* Left untracked: all it refers to is a block, which cannot be part of a cycle. */
     MemoryPointer *pointer = PyObject_GC_New(MemoryPointer, cupy.pointer_type);
@@ -307,12 +335,17 @@ PyObject *cupy_bind(PyObject *description, PyType_Slot *slots)
 
     if (cupy_memory_type)
         return PyErr_Format(PyExc_RuntimeError, "the allocator is already bound to CuPy");
-    if (!PyArg_ParseTuple(description, "O!O!(OOO)OOOn", &PyType_Type, &cupy.base_type, &PyType_Type,
-                          &cupy.pointer_type, &device, &stream_on, &stream, &cupy.public_device,
+    if (!PyArg_ParseTuple(description, "O!O!O(OOO)OOOn", &PyType_Type, &cupy.base_type, &PyType_Type,
+                          &cupy.pointer_type, &cupy.plain_memory_type, &device, &stream_on, &stream, &cupy.public_device,
                           &cupy.public_stream, &cupy.find_stream_list, &cupy.default_stream))
         return NULL;
     Py_INCREF(description); /* keeps all of the above alive for good */
     cupy.zero = PyLong_FromLong(0);
+    cupy.no_arguments = PyTuple_New(0);
+    if (!(cupy.ptr_name = PyUnicode_InternFromString("ptr")) ||
+        !(cupy.size_name = PyUnicode_InternFromString("size")) ||
+        !(cupy.device_name = PyUnicode_InternFromString("device_id")))
+        return NULL;
     cupy.device = exported(device, "int (int __pyx_skip_dispatch)");
     cupy.stream_on = exported(stream_on, "intptr_t (int)");
     cupy.stream = exported(stream, "intptr_t (void)");
@@ -331,4 +364,64 @@ PyObject *cupy_bind(PyObject *description, PyType_Slot *slots)
     cupy_memory_type = (PyTypeObject *)PyType_FromSpecWithBases(&spec, (PyObject *)cupy.base_type);
     return cupy_memory_type ? Py_BuildValue("ON", cupy_memory_type, PyBool_FromLong(cupy.direct))
                             : NULL;
+}
+
+/* CuPy up to 14.2 keeps its pinned allocator in a C variable, and has no function that reads it.
+ * Calling it could start CUDA, and replacing it could destroy it. So the library's variables are
+ * searched for the allocator that is expected. */
+
+typedef struct {
+    const PyCFunctionObject *wanted;
+    uintptr_t within_library;
+    int pipe[2];
+    bool found;
+} Search;
+
+/* The word may be no address at all, so the kernel does the reading. */
+static bool points_to_wanted(const Search *search, uintptr_t word)
+{
+    PyCFunctionObject seen;
+    long count =
+        word && word % sizeof word == 0 ? syscall(SYS_write, search->pipe[1], word, sizeof seen) : 0;
+
+    return count > 0 && read(search->pipe[0], &seen, count) == sizeof seen &&
+           seen.ob_base.ob_type == search->wanted->ob_base.ob_type &&
+           seen.m_ml == search->wanted->m_ml && seen.m_self == search->wanted->m_self;
+}
+
+static int search_library(struct dl_phdr_info *library, size_t UNUSED(size), void *argument)
+{
+    const ElfW(Phdr) *first = library->dlpi_phdr, *end = first + library->dlpi_phnum;
+    Search *search = argument;
+    bool is_the_one = false;
+
+    for (const ElfW(Phdr) *part = first; part < end; part++)
+        is_the_one |= part->p_type == PT_LOAD &&
+                      search->within_library - library->dlpi_addr - part->p_vaddr < part->p_memsz;
+    for (const ElfW(Phdr) *part = first; is_the_one && part < end; part++) {
+        if (part->p_type != PT_LOAD || !(part->p_flags & PF_W))
+            continue;
+        uintptr_t start = library->dlpi_addr + part->p_vaddr;
+        const uintptr_t *word = (uintptr_t *)roundup(start, sizeof *word);
+        for (; !search->found && (uintptr_t)(word + 1) <= start + part->p_memsz; word++)
+            search->found = points_to_wanted(search, *word);
+    }
+    return is_the_one;
+}
+
+PyObject *cupy_is_kept_beside(PyObject *UNUSED(module), PyObject *arguments)
+{
+    PyCFunctionObject *neighbour;
+    Search search = {0};
+
+    if (!PyArg_ParseTuple(arguments, "O!O!", &PyCFunction_Type, &search.wanted, &PyCFunction_Type,
+                          &neighbour))
+        return NULL;
+    if (pipe(search.pipe))
+        return PyErr_SetFromErrno(PyExc_OSError);
+    search.within_library = (uintptr_t)neighbour->m_ml;
+    dl_iterate_phdr(search_library, &search);
+    close(search.pipe[0]);
+    close(search.pipe[1]);
+    return PyBool_FromLong(search.found);
 }

@@ -1,4 +1,6 @@
 /* The callable that CuPy calls for pinned host memory, and the object whose destructor frees it. */
+#include "../runtime/fences.h"
+#include "../runtime/reuse.h"
 #include "clients.h"
 
 typedef struct {
@@ -20,8 +22,10 @@ static PyObject *pinned_free(PinnedObject *self, PyObject *UNUSED(nothing))
     self->ptr = self->size = 0;
     runtime_lock();
     int device = this_thread && this_thread->last ? this_thread->last->device : 0;
-    if (block && self->is_staged)
+    if (block && self->is_staged) {
+        model_unpin(core_of(block->segment->account)->model, block->requested, heap.now++);
         core_return(block);
+    }
     runtime_unlock();
     if (block && !self->is_staged) {
         cupy_place_in_destructor(&place, device);
@@ -37,6 +41,25 @@ static void pinned_dealloc(PinnedObject *self)
     object_free(self);
 }
 
+/* A copy has just been queued there. The mark tells its end from that of the work after it. */
+static PyObject *pinned_note_copy(PinnedObject *self, PyObject *arguments)
+{
+    int device;
+    intptr_t handle;
+
+    if (!PyArg_ParseTuple(arguments, "in", &device, &handle))
+        return NULL;
+    if (self->is_staged)
+        Py_RETURN_NONE;
+    runtime_lock();
+    Stream *stream = stream_at(&(Place){device, cupy_key(handle), 0});
+    bool is_noted = stream && (!self->block || reuse_note_copy(self->block, stream));
+    if (is_noted)
+        fence_run(&(Fence){.scope = ASK_MARK, .device = device, .own = stream});
+    runtime_unlock();
+    return is_noted ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
 /* For `isinstance` */
 static PyObject *pinned_get_class(PinnedObject *self, void *UNUSED(closure))
 {
@@ -48,7 +71,11 @@ static PyMemberDef pinned_members[] = {
     {"size", T_ULONG, offsetof(PinnedObject, size), READONLY, NULL},
     {NULL},
 };
-static PyMethodDef pinned_methods[] = {{"free", (PyCFunction)pinned_free, METH_NOARGS, NULL}, {0}};
+static PyMethodDef pinned_methods[] = {
+    {"free", (PyCFunction)pinned_free, METH_NOARGS, NULL},
+    {"_note_copy", (PyCFunction)pinned_note_copy, METH_VARARGS, NULL},
+    {NULL},
+};
 static PyGetSetDef pinned_properties[] = {{"__class__", (getter)pinned_get_class, 0, 0, 0}, {0}};
 
 static PyObject *pinned_to_int(PinnedObject *self)
@@ -64,6 +91,20 @@ static PyType_Slot pinned_slots[] = {
 PyType_Spec pinned_spec = {"allocator._core.PinnedMemory", sizeof(PinnedObject), 0,
                            FINAL_TYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION, pinned_slots};
 
+static Block *take_cached(Routes *routes, uint64_t size)
+{
+    const Place host = {HOST, NO_STREAM, 0};
+    Block *block = pool_alloc(routes, size, &host, false, NULL);
+
+    if (block)
+        return block;
+    runtime_lock();
+    const Account *account = *routes_account(routes, HOST);
+    bool has_more = account && reuse_end_guesses(account, size);
+    runtime_unlock();
+    return has_more ? pool_alloc(routes, size, &host, false, NULL) : NULL;
+}
+
 /* NULL with no error for zero bytes. */
 static Block *take(PyObject *state, PyObject *request, bool is_staged)
 {
@@ -74,7 +115,7 @@ static Block *take(PyObject *state, PyObject *request, bool is_staged)
 
     if (size > 0 && (uint64_t)size <= HEAP_SIZE_MAX && driver.capture_info &&
         cupy_report_streams(&place) && !place.capture)
-        block = pool_alloc(routes, size, &(Place){HOST, NO_STREAM, 0}, false, NULL);
+        block = take_cached(routes, size);
     if (block)
         return block;
     PyErr_Clear(); /* Python has better words for what is wrong. */
@@ -99,6 +140,9 @@ static PyObject *pinned_malloc(PyObject *state, PyObject *arguments, PyObject *k
     if ((memory->block = take(state, size, memory->is_staged))) {
         memory->ptr = block_address(memory->block);
         memory->size = memory->block->size;
+        runtime_lock();
+        reuse_note_pinned(memory->block, this_thread);
+        runtime_unlock();
     }
     PyObject *pointer_type = PyTuple_GET_ITEM(state, POINTER_TYPE);
     PyObject *pointer =
@@ -118,4 +162,32 @@ static PyObject *bind_pinned(PyObject *UNUSED(module), PyObject *state)
     return PyCFunction_New(&method, state);
 }
 
-PyMethodDef pinned_functions[] = {{"bind_pinned", bind_pinned, METH_VARARGS, NULL}, {NULL}};
+/* Takes `method, after, *arguments`. It adds no Python frame between a method and its caller. */
+static PyObject *call_then(PyObject *UNUSED(module), PyObject *const *arguments, Py_ssize_t count,
+                           PyObject *keywords)
+{
+    if (count < 2)
+        return PyErr_Format(PyExc_TypeError, "expected a method, and what to call after it");
+    PyObject *result = PyObject_Vectorcall(arguments[0], arguments + 2, count - 2, keywords);
+    PyObject *after = result ? PyMethod_New(arguments[1], result) : NULL;
+    PyObject *ignored =
+        after ? PyObject_Vectorcall(after, arguments + 2, count - 2, keywords) : NULL;
+
+    if (!ignored)
+        Py_CLEAR(result);
+    Py_XDECREF(after), Py_XDECREF(ignored);
+    return result;
+}
+
+static PyObject *as_method(PyObject *UNUSED(module), PyObject *callable)
+{
+    return PyInstanceMethod_New(callable);
+}
+
+PyMethodDef pinned_functions[] = {
+    {"bind_pinned", bind_pinned, METH_VARARGS, NULL},
+    {"call_then", _PyCFunction_CAST(call_then), METH_FASTCALL | METH_KEYWORDS, NULL},
+    {"as_method", as_method, METH_O, NULL},
+    {"is_kept_beside", cupy_is_kept_beside, METH_VARARGS, NULL},
+    {NULL},
+};

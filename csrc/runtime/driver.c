@@ -1,6 +1,6 @@
 #include "driver.h"
 
-enum { INVALID_DEVICE = 101, CAPTURE_IMPLICIT = 906, MODE_RELAXED = 2 };
+enum { INVALID_DEVICE = 101, INVALID_CONTEXT = 201, CAPTURE_IMPLICIT = 906, MODE_RELAXED = 2 };
 
 Driver driver;
 static void *contexts[MAX_DEVICES];
@@ -36,6 +36,14 @@ static int push_primary_context(int device)
         return status;
     STORE(contexts[device], context);
     return driver.push_context(context);
+}
+
+void driver_bind_context(int device)
+{
+    int current;
+
+    if (driver.current_device(&current) == INVALID_CONTEXT)
+        push_primary_context(device);
 }
 
 int driver_enter(int device, DriverState *state)

@@ -90,6 +90,9 @@ bool driver_is_capturing(int64_t key);
 
 bool driver_has_context(int device);
 
+/* Gives a thread that has no context the device's primary one, as most runtime calls would. */
+void driver_bind_context(int device);
+
 /* What `driver_enter` changed, for `driver_leave` to undo. It starts zeroed. */
 typedef struct {
     bool pushed, relaxed;

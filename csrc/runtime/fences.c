@@ -43,6 +43,11 @@ void stream_catch_up(Stream *stream)
         stream->used_from == HEAP_NEVER)
         stream->done = HEAP_NEVER;
     deferred_catch_up(stream);
+    while (queue_length(&stream->guesses) &&
+           QUEUE_AT(Hold, stream->guesses, 0)->until <= stream->done) {
+        deferred_let_go(QUEUE_AT(Hold, stream->guesses, 0)->deferred);
+        queue_pop(&stream->guesses, sizeof(Hold));
+    }
 }
 
 static void advance(Stream *stream, Epoch epoch)
@@ -263,7 +268,7 @@ static bool visit(Fence *fence, Stream *stream, bool insist)
         found = FOUND_BUSY;
     }
     stream_catch_up(stream);
-    if (!queue_length(&stream->marks) && !queue_length(&stream->holds) &&
+    if (!queue_length(&stream->marks) && !stream_holds_blocks(stream) &&
         stream->used_from == HEAP_NEVER && !(can_ask && is_due(stream)) &&
         !stream_has_escaped(stream))
         ring_remove(&stream->active);
@@ -281,7 +286,7 @@ static bool is_in_scope(const Fence *fence, const Stream *stream)
         return stream->kind == KIND_ENDED &&
                (stream_has_cache(stream) || streams_by_kind[KIND_ENDED].count > RECENT_STREAMS);
     if (fence->scope == ASK_HOLDING || (fence->scope == ASK_OTHERS && stream == fence->own))
-        return queue_length(&stream->holds);
+        return stream_holds_blocks(stream);
     return true;
 }
 

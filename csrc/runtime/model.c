@@ -1,6 +1,8 @@
 #include "model.h"
 #include "table.h"
 
+enum { POWERS = 64 };
+
 static Heap models = {.allocate = host_allocate, .deallocate = host_free};
 static Table twins; /* the model's block for each real one */
 
@@ -9,13 +11,21 @@ static const BlockFilter ANY = {.admits = heap_admits_all};
 struct Model {
     Account account;
     Arena *nobodys;
+    Vector unpinned[POWERS]; /* the epochs of the free pinned buffers of each size, ascending */
+    uint64_t pinned_bytes;
+    bool has_lost_buffers;
 };
 
-static Arena *arena_of(Model **model, Arena *real)
+static bool exists(Model **model)
 {
     if (!*model && (*model = host_allocate(1, sizeof **model)))
         account_init(&(*model)->account, NULL);
-    if (!real->model && *model) {
+    return *model;
+}
+
+static Arena *arena_of(Model **model, Arena *real)
+{
+    if (!real->model && exists(model)) {
         real->model = arena_new(&models, &(*model)->account, ARENA_STREAM, NULL, 0);
         arena_release(&models, real->model); /* The account keeps it. */
     }
@@ -61,9 +71,54 @@ const Block *model_fit(const Arena *arena, uint64_t size)
     return arena->model ? heap_best_fit(arena->model, CLASS_LARGE, size) : NULL;
 }
 
+static int power_of(uint64_t size)
+{
+    return POWERS - __builtin_clzll(heap_round(size) - 1);
+}
+
+void model_pin(Model **model, uint64_t size)
+{
+    if (!exists(model))
+        return;
+    Vector *unpinned = &(*model)->unpinned[power_of(size)];
+    if (unpinned->count)
+        unpinned->count--;
+    else
+        (*model)->pinned_bytes += UINT64_C(1) << power_of(size);
+}
+
+void model_unpin(Model *model, uint64_t size, Epoch epoch)
+{
+    Epoch *slot = model ? vector_push(&model->unpinned[power_of(size)], sizeof *slot) : NULL;
+
+    if (slot)
+        *slot = epoch;
+    else if (model)
+        model->has_lost_buffers = true;
+}
+
+bool model_reuses_pinned(const Model *model, const Block *dropped, uint64_t size)
+{
+    int power = power_of(dropped->requested);
+    const Epoch *epochs = model->unpinned[power].items;
+    size_t count = model->unpinned[power].count, low = 0;
+
+    count -= count && power == power_of(size);
+    for (size_t high = count; low < high;) {
+        size_t middle = low + (high - low) / 2;
+        if (epochs[middle] < dropped->freed_at)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return !model->has_lost_buffers && (low == count || epochs[low] != dropped->freed_at);
+}
+
 uint64_t model_bytes(const Model *model)
 {
-    return model ? heap_reserved(&model->account.totals) + model->account.padding : 0;
+    if (!model)
+        return 0;
+    return heap_reserved(&model->account.totals) + model->account.padding + model->pinned_bytes;
 }
 
 void model_disown(Arena *real)
@@ -82,6 +137,10 @@ void model_empty(Model *model)
         next = chunk->next;
         if (segment_remove(&models, chunk, &ANY) == HEAP_OK)
             host_free(chunk);
+    }
+    for (int power = 0; model && power < POWERS; power++) {
+        model->pinned_bytes -= MIN(model->pinned_bytes, model->unpinned[power].count << power);
+        vector_clear(&model->unpinned[power]);
     }
 }
 

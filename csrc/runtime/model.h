@@ -21,6 +21,15 @@ void model_free(const Block *);
  * `freed_at` counts only parts that have crossed streams. */
 const Block *model_fit(const Arena *, uint64_t size);
 
+/* CuPy's pinned pool rounds a request up to a power of two, and serves it with the buffer of that
+ * size that was dropped last. A buffer is known by the epoch of its drop. */
+void model_pin(Model **, uint64_t size);
+void model_unpin(Model *, uint64_t size, Epoch);
+
+/* Says whether that pool would have handed the dropped buffer out again, by the time that it has
+ * served a request of `size`. */
+bool model_reuses_pinned(const Model *, const Block *dropped, uint64_t size);
+
 /* What CuPy's pool would hold from the driver. */
 uint64_t model_bytes(const Model *);
 

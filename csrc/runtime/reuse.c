@@ -1,6 +1,7 @@
 #include "reuse.h"
 #include "core.h"
 #include "fences.h"
+#include "table.h"
 
 static bool is_synced(int device, Epoch freed_at)
 {
@@ -306,6 +307,110 @@ bool reuse_sort(Block *block, Thread *thread, const Place *place)
     return true;
 }
 
+/* The last copy of a live pinned buffer on one stream */
+typedef struct Copy {
+    Stream *stream;
+    Epoch queued_at;
+    struct Copy *next;
+} Copy;
+
+static Table copies; /* by block */
+
+void reuse_note_pinned(Block *block, Thread *thread)
+{
+    model_pin(&core_of(block->segment->account)->model, block->requested);
+    if (thread)
+        thread->pinned_at = block->born;
+    heap.now++; /* Buffers are told apart by their epochs. */
+}
+
+bool reuse_note_copy(const Block *block, Stream *stream)
+{
+    Copy *first = table_find(&copies, (uintptr_t)block), *copy = first;
+
+    while (copy && copy->stream != stream && copy->stream->done < copy->queued_at)
+        copy = copy->next;
+    if (!copy) {
+        if (!(copy = host_allocate(1, sizeof *copy)))
+            return false;
+        if (first) {
+            copy->next = first->next;
+            first->next = copy;
+        } else if (!table_add(&copies, (uintptr_t)block, copy)) {
+            host_free(copy);
+            return false;
+        }
+    }
+    copy->stream = stream;
+    stream_want(stream, copy->queued_at = heap.now);
+    return true;
+}
+
+/* Says whether there were any. */
+static bool hold_for_copies(Deferred *deferred, const Block *block)
+{
+    Copy *copy = table_remove(&copies, (uintptr_t)block);
+    bool any = copy;
+
+    for (Copy *next; copy; copy = next) {
+        deferred_hold(deferred, copy->stream, copy->queued_at);
+        next = copy->next;
+        host_free(copy);
+    }
+    return any;
+}
+
+static void guess(Deferred *deferred, Stream *stream, Epoch until)
+{
+    if (!deferred || stream->done >= until)
+        return;
+    Hold *hold = vector_push(&stream->guesses.all, sizeof *hold);
+    if (hold) {
+        *hold = (Hold){deferred, until};
+        deferred->holds++;
+        stream_want(stream, until);
+    } else {
+        deferred_lose(deferred);
+    }
+}
+
+static bool end_guesses(Queue *guesses, const Account *account, uint64_t size)
+{
+    size_t count = queue_length(guesses), kept = 0;
+
+    for (size_t i = 0; i < count; i++) {
+        Hold hold = *QUEUE_AT(Hold, *guesses, i);
+        const Block *block = hold.deferred->block;
+        if (!block || (block->segment->account == account &&
+                       model_reuses_pinned(core_of(account)->model, block, size)))
+            deferred_let_go(hold.deferred);
+        else
+            *QUEUE_AT(Hold, *guesses, kept++) = hold;
+    }
+    guesses->all.count -= count - kept;
+    return kept < count;
+}
+
+bool reuse_end_guesses(const Account *account, uint64_t size)
+{
+    uint64_t floor = model_bytes(core_of(account)->model);
+    bool any = false;
+
+    /* A new segment may be rounded up to twice the request. */
+    if (!floor || heap_reserved(&account->totals) + 2 * size <= floor + FREE_CREDIT)
+        return false;
+    for (Link *link = active_streams.next; link != &active_streams; link = link->next)
+        any |= end_guesses(&OWNER_OF(Stream, active, link)->guesses, account, size);
+    return any;
+}
+
+/* A copy by raw pointer shows only in a read of its stream's handle. That is taken for one if the
+ * buffer was then the thread's newest, and the thread used no other stream during its life. */
+static bool shows_raw_copy(const Thread *thread, Epoch born)
+{
+    return thread && thread->copied == born && !has_switched(thread, born);
+}
+
 /* Numba's own frees wait for every thread's work. CuPy's pinned pool waits for none. */
 Deferred *reuse_defer(Block *block, const Thread *thread)
 {
@@ -313,15 +418,24 @@ Deferred *reuse_defer(Block *block, const Thread *thread)
     Epoch born = block->born, now = heap.now;
     bool is_pinned = device_of(block) == HOST;
     Deferred *deferred = deferred_new(block);
+    const Current *copier = NULL;
 
+    if (is_pinned) {
+        model_unpin(core_of(block->segment->account)->model, block->requested, heap.now++);
+        if (!hold_for_copies(deferred, block) && shows_raw_copy(thread, born))
+            copier = thread->current.count ? thread->current.items : NULL;
+    }
     for (Link *link = active_streams.next; link != &active_streams; link = link->next) {
         Stream *stream = OWNER_OF(Stream, active, link);
-        if (stream_busy_within(stream, born, now) &&
-            (!is_pinned || stream->permanent || thread_used(maker, stream, born) ||
-             thread_used(thread, stream, born)))
-            deferred_hold(
-                deferred, stream,
-                stream->used_from <= now ? now : MIN(stream->used_until, stream_marked(stream)));
+        if (!stream_busy_within(stream, born, now))
+            continue;
+        Epoch until =
+            stream->used_from <= now ? now : MIN(stream->used_until, stream_marked(stream));
+        if (!is_pinned || (copier && stream == copier->stream))
+            deferred_hold(deferred, stream, until);
+        else if (stream->permanent || thread_used(maker, stream, born) ||
+                 thread_used(thread, stream, born))
+            guess(deferred, stream, until);
     }
     return deferred;
 }

@@ -61,4 +61,18 @@ bool reuse_sort(Block *, Thread *, const Place *);
 /* Takes a block that no stream orders out of use, until the streams of its life have passed. */
 Deferred *reuse_defer(Block *, const Thread *);
 
+/* For a pinned buffer most of those waits are guesses, and one stream behind a long job would keep
+ * every buffer. So they last only while the pool holds hardly more than CuPy's pinned pool would.
+ * The wait for a copy that was seen is no guess, and always lasts until the copy is done. */
+
+/* The thread has been served a pinned buffer. */
+void reuse_note_pinned(Block *, Thread *);
+
+/* The stream has been given a copy to or from the buffer. False if the host is out of memory. */
+bool reuse_note_copy(const Block *, Stream *);
+
+/* If growing by `size` would take the pool past that bound, ends the guesses about each buffer that
+ * CuPy's pool would have reused by now. Says whether there were any. */
+bool reuse_end_guesses(const Account *, uint64_t size);
+
 #endif

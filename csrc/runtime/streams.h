@@ -38,6 +38,7 @@ typedef struct Stream {
     Link active;  /* in `active_streams` */
     Epoch used_from, used_until; /* the uses that have no mark yet; HEAP_NEVER if there are none */
     Queue marks, holds;
+    Queue guesses; /* holds on pinned buffers that it may never have touched */
     const struct Thread *user;   /* the last to use it */
     Epoch touched_at, shared_at; /* the last use by that thread, and by any other */
     Epoch began;
@@ -59,6 +60,8 @@ typedef struct Thread {
     Epoch switched_at; /* when it last used any stream but that */
     Epoch unseen_at;   /* when it last named a stream that no fence can follow */
     Stream *named;     /* It has read this one's handle, and may be about to queue work. */
+    Epoch pinned_at;   /* the birth of its newest pinned buffer */
+    Epoch copied;      /* what `pinned_at` was when it last read its current stream's handle */
     Vector current;    /* a `Current` for each device that it has used */
     int64_t serial;    /* 0 once it has ended */
     struct Thread *next;
@@ -119,6 +122,11 @@ static inline bool stream_has_escaped(const Stream *stream)
 static inline bool stream_may_have_unseen_work(const Stream *stream)
 {
     return stream_has_escaped(stream) && !queue_length(&stream->marks);
+}
+
+static inline bool stream_holds_blocks(const Stream *stream)
+{
+    return queue_length(&stream->holds) || queue_length(&stream->guesses);
 }
 
 /* Has fences follow it until its work so far is done. */

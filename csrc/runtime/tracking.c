@@ -231,8 +231,10 @@ void stream_name(int device, int64_t key)
 
     if (device < 0)
         device = last ? last->device : 0;
-    if (last && last->key == key && last->device == device && last->users)
+    if (last && last->key == key && last->device == device && last->users) {
+        this_thread->copied = this_thread->pinned_at;
         return;
+    }
     Stream *stream = key > 0 ? stream_find(device, key) : stream_at(&(Place){device, key, 0});
     Thread *thread = thread_get(stream ? stream->device : device);
     if (!thread)

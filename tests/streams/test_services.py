@@ -61,7 +61,7 @@ def test_a_race_shows_as_wrong_bytes_unless_it_is_guarded():
     )
 
 
-@pytest.mark.parametrize("worse", [{"peak_bytes": 2 * GiB}, {"wrong_bytes": 1}, {"stalls": 1}])
+@pytest.mark.parametrize("worse", [{"peak_bytes": 2 * GiB}, {"wrong_bytes": 1}, {"stalls": 1}, {"pinned_bytes": GiB}])
 def test_each_way_of_being_worse_is_a_complaint(worse):
     cupys = Outcome(peak_bytes=GiB)
     assert not complaints(cupys, cupys)

@@ -2,10 +2,9 @@
 
 import _thread
 import gc
-import importlib
+import os
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 from ... import _core
 from ..._cuda import driver
@@ -13,7 +12,7 @@ from ..._cuda.cupy import cupy, runtime
 from ..._cuda.streams import PER_THREAD
 from ..._device import captures
 from ..._pools import registry
-from . import fft, hooks, memory, wrappers
+from . import fft, hooks, memory, private, wrappers
 
 _fast_path: bool | None = None
 
@@ -31,15 +30,17 @@ def bind() -> None:
     with registry.lock:
         if _fast_path is not None:
             return
+        parts = private.parts()
         driver.error_type = runtime.CUDARuntimeError
         captures.keep_sources.append(fft.cached_plans)
         registry.listeners.append(wrappers.set_active)
         description = (
             cuda.BaseMemory,
             cuda.MemoryPointer,
+            cuda.Memory,
             _capsules(),
             runtime.getDevice,
-            lambda device: cuda.get_current_stream(device).ptr,
+            cuda.get_current_stream,
             _stream_list_finder(),
             default_stream(),
         )
@@ -48,25 +49,26 @@ def bind() -> None:
             memory.miss,
             hooks.malloc,
             hooks.free,
-            cuda.memory_hook.get_memory_hooks,
-            cuda.memory.PooledMemory,
+            parts.get_memory_hooks,
+            parts.pooled_memory or cuda.BaseMemory,
         )
         for name, getter in memory.PROPERTIES.items():
             setattr(memory_type, name, property(getter))
+        device, _, stream = _capsules()
+        if device and stream and not _fast_path:
+            private.report_other_layout()
 
 
 def default_stream() -> int:
     """The handle that CuPy works on while its null stream is current."""
-    return PER_THREAD if _stream_backend().get_default_stream_ptr() == PER_THREAD else 0
-
-
-def _stream_backend() -> Any:
-    return importlib.import_module("cupy_backends.cuda.stream")
+    if ask := private.parts().default_stream_ptr:
+        return PER_THREAD if ask() == PER_THREAD else 0
+    return PER_THREAD if int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", 0)) else 0
 
 
 def _stream_list_finder() -> Callable[[], object]:
     """CuPy keeps each thread's current streams in a list that only the collector can see."""
-    holder_type = getattr(_stream_backend(), "_ThreadLocal", None)
+    holder_type = private.parts().stream_holder
     candidates = [weakref.ref(found) for found in gc.get_objects() if type(found) is _thread._local]
 
     def find() -> object:
@@ -82,11 +84,5 @@ def _stream_list_finder() -> Callable[[], object]:
 
 
 def _capsules() -> tuple[object, object, object]:
-    def exported(module: str, name: str) -> object:
-        return getattr(importlib.import_module(module), "__pyx_capi__", {}).get(name)
-
-    return (
-        exported("cupy_backends.cuda.api.runtime", "getDevice"),
-        exported("cupy_backends.cuda.stream", "get_stream_ptr"),
-        exported("cupy_backends.cuda.stream", "get_current_stream_ptr"),
-    )
+    parts = private.parts()
+    return parts.c_get_device, parts.c_stream_on, parts.c_current_stream

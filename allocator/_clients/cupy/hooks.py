@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from ... import _core
-from ..._cuda.cupy import cupy, runtime
+from ..._cuda.cupy import runtime
 from ..._sizes import round_up
+from . import private
 
 # Hooks that hear from every thread
 _observers: list[Any] = []
@@ -24,7 +25,7 @@ def stop_observing(hook: object) -> None:
 
 
 def _hooks() -> list[Any]:
-    return [*_observers, *cupy.cuda.memory_hook.get_memory_hooks().values()]
+    return [*_observers, *private.parts().get_memory_hooks().values()]
 
 
 def checked_size(size: Any) -> int:

@@ -1,6 +1,5 @@
 """CuPy's pinned host memory. It is apart from the others because defining it imports CuPy."""
 
-import sys
 from functools import partial
 from typing import Any
 
@@ -11,11 +10,9 @@ from ..._device import captures
 from ..._pools import registry
 from ..._pools.device_pool import PinnedPool
 from ..._slow_path import pinned
-from . import hooks, streams
+from . import copies, hooks, private, streams
 
 _Pool: Any = cupy.cuda.PinnedMemoryPool
-# What its functions allocate stages an upload, and CuPy keeps that until the copy is done.
-_UPLOADERS = vars(sys.modules[cupy.asarray.__module__])
 
 
 def _miss(pool: PinnedPool, request: object, is_staged: bool) -> _core.Block | None:
@@ -35,29 +32,46 @@ def _as_cuda_error(exhausted: Exception) -> Exception:
     return error
 
 
+def _is_current(malloc: Any) -> bool:
+    """Whether it is CuPy's pinned allocator. It neither calls that nor starts CUDA."""
+    reader = private.parts().pinned_reader
+    return bool(reader and reader(malloc))
+
+
 class CachingPinnedPool(_Pool):  # type: ignore[misc]
     """Stands in for CuPy's default pinned pool. Making one does not start CUDA."""
 
     def __init__(self, limit: int) -> None:
         super().__init__()
-        self._previous = previous = cupy.get_default_pinned_memory_pool()
-        # CuPy 14.2 cannot say what its allocator is.
-        getter = getattr(cupy.cuda.pinned_memory, "get_pinned_memory_allocator", None)
-        self._previous_malloc = getter() if getter else previous.malloc
+        parts = private.parts()
+        self._previous = previous = (
+            cupy.get_default_pinned_memory_pool() if parts.set_pinned_pool else _Pool()
+        )
         # Emptying one of CuPy's pools is the only public way to have it drop finished uploads.
         self.state = state = PinnedPool(limit, previous.free_all_blocks)
-        state.client_has_cache = bool(previous.n_free_blocks())
         registry.pinned_pools.append(state)
         kinds = cupy.cuda.PinnedMemoryPointer, cupy.cuda.PinnedMemory
-        self.malloc = _core.bind_pinned(state.routes, _UPLOADERS, *kinds, partial(_miss, state))
+        # What the uploaders allocate stages an upload, and CuPy keeps that until the copy is done.
+        self.malloc = _core.bind_pinned(
+            state.routes, parts.uploaders, *kinds, partial(_miss, state)
+        )
 
     def make_default(self) -> None:
-        cupy.cuda.set_pinned_memory_allocator(self.malloc)
-        cupy.load()._default_pinned_memory_pool = self
+        """Take the place of CuPy's default pool, and of no allocator that the program has set."""
+        if _is_current(self._previous.malloc):
+            self.state.client_has_cache = bool(self._previous.n_free_blocks())
+            copies.watch()
+            cupy.cuda.set_pinned_memory_allocator(self.malloc)
+            private.parts().set_pinned_pool(self)
 
     def restore_previous(self) -> None:
-        cupy.cuda.set_pinned_memory_allocator(self._previous_malloc)
-        cupy.load()._default_pinned_memory_pool = self._previous
+        if _is_current(self.malloc):
+            cupy.cuda.set_pinned_memory_allocator(self._previous.malloc)
+        if (set_pool := private.parts().set_pinned_pool) and (
+            cupy.get_default_pinned_memory_pool() is self
+        ):
+            set_pool(self._previous)
+        copies.stop_watching()
         self.state.closed = True
 
     def free_all_blocks(self) -> None:

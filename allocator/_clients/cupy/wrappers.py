@@ -10,12 +10,10 @@ from typing import Any
 
 from ... import _core
 from ..._cuda.cupy import cupy
-from ..._cuda.libraries import Library
 from ..._device.device import get_device
 from ..._policy.release import PAUSE_AFTER_EXPORT
-from . import streams
+from . import private, streams
 
-_memory_hooks = Library("cupy.cuda.memory_hooks", "CuPy")
 _PACKAGE = os.path.dirname(_core.__file__) + os.sep
 
 _Method = Callable[..., Any]
@@ -69,7 +67,7 @@ def set_active(active: bool) -> None:
 
 
 def _stream_base() -> Any:
-    return cupy.cuda.Stream.__mro__[-2]
+    return private.parts().stream_base
 
 
 def _start() -> None:
@@ -81,7 +79,8 @@ def _start() -> None:
     for name in _EXPORTS.keys() - vars(cupy.ndarray).keys():
         setattr(cupy.ndarray, name, _EXPORTS[name])
     _patches.append(_Patch(hook, "__enter__", _enter_hook))
-    _patches.append(_Patch(_memory_hooks.LineProfileHook, "_extract_stackframes", _without_ours))
+    if extract := private.parts().extract_frames:
+        _patches.append(_Patch(private.parts().line_profiler, extract.__name__, _without_ours))
     # CuPy keeps no list of the streams and hooks that exist already.
     for found in gc.get_objects():
         if issubclass(type(found), stream):
