@@ -40,9 +40,7 @@ def main() -> None:
         total = sum(ours.peak_bytes for ours, _ in sound) / sum(c.peak_bytes for _, c in sound)
         worse = sum(bool(complaints(*pair)) for pair in pairs)
         figures = total, geometric_mean(ratios), max(ratios)
-        rows.append(
-            [mode, *map(str, (len(sound), worse)), *(f"{each:.2f}" for each in figures)]
-        )
+        rows.append([mode, *map(str, (len(sound), worse)), *(f"{each:.2f}" for each in figures)])
     header = ["", "right on CuPy's", "worse on ours", "in all", "geometric mean", "worst"]
     console.print_table("Services, and peak memory over CuPy's", header, rows)
 

@@ -10,6 +10,7 @@ from allocator._cli.devices import device_name, has_gpu
 from allocator._cli.devices import stalled as stalled_by_host
 from allocator._cli.main import main as command_line
 from allocator._clients.cupy import binding
+from allocator._clients.cupy import private as cupys_parts
 from allocator._cuda import driver, libraries, virtual
 from allocator._cuda.streams import abort_capture
 from allocator._device import captures, waiting

@@ -31,7 +31,7 @@ def memory_stats(pool: str | Pool | None = None, device: object = None) -> stats
 
 
 def memory_summary(device: object = None) -> str:
-    """A table of every pool on the current device, or on `device`, and of the pinned pool if used."""
+    """A table of every pool on the current device or `device`, and of the pinned pool if used."""
     allocator = installed("memory_summary()")
     has_pinned = bool(allocator.pinned and allocator.pinned.core.served)
     indices = dict.fromkeys([_device_or_host(device), *[HOST] * has_pinned])

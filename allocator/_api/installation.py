@@ -159,9 +159,9 @@ def warn_if_displaced() -> None:
     if current and not current.warned and not is_installed():
         current.warned = True
         warnings.warn(
-            f"other code has replaced the allocator with {defaults.global_malloc()!r}, so pools and graph "
-            "protection apply only to requests that it passes on to this one, if any; call "
-            "allocator.install() again to put it back",
+            f"other code has replaced the allocator with {defaults.global_malloc()!r}, so pools "
+            "and graph protection apply only to requests that it passes on to this one, if any; "
+            "call allocator.install() again to put it back",
             RuntimeWarning,
             stacklevel=3,
         )

@@ -36,7 +36,8 @@ class Library:
     def load(self) -> Any:
         try:
             self._loaded = self._loaded or functools.reduce(
- getattr, self._attributes, importlib.import_module(self._module))
+                getattr, self._attributes, importlib.import_module(self._module)
+            )
         except ModuleNotFoundError as error:
             raise ModuleNotFoundError(
                 f"{self._title} is missing ({error}): {_INSTALL}.", name=error.name

@@ -16,8 +16,8 @@ from .._device.filters import ALL_CACHED, NOTHING
 from .._pools import registry
 from .._pools.device_pool import PinnedPool
 from .._sizes import format_bytes, round_up
-from .._stores.extents import EVERYTHING
-from .._stores.protocol import Need, is_out_of_memory
+from .._stores.extents import EVERYTHING, Fit
+from .._stores.protocol import Need, Plan, is_out_of_memory
 from .reclaim import HowHard, can_release_unasked, reclaim
 
 # Other threads may take what a wait has freed, or cut it short with a capture.
@@ -28,8 +28,11 @@ class PinnedExhausted(MemoryError):
     pass
 
 
-def serve(pool: PinnedPool, size: int, is_staged: bool) -> _core.Block:
-    """It waits only rather than fail, and never for a staged upload, which has a fallback."""
+def serve(pool: PinnedPool, size: int, is_staged: bool, is_apart: bool) -> _core.Block:
+    """It waits only rather than fail, and never for a staged upload, which has a fallback.
+
+    With `is_apart`, it gets a new segment if there is room, rather than part of a larger one.
+    """
     deferred.process_frees()
     if size <= (pool.limit or _core.HEAP_SIZE_MAX):
         with pool.lock, driver.relaxed():
@@ -37,6 +40,8 @@ def serve(pool: PinnedPool, size: int, is_staged: bool) -> _core.Block:
                 device.if_free(device.process_events)
                 if device.if_free(device.fence) is None:
                     device.found |= _core.FOUND_BUSY
+            if is_apart and (block := _add_apart(pool, size)):
+                return block
             # A staged block is soon back, so it may pin a segment of any size.
             if block := _take(pool, size, not is_staged) or _grow(pool, size, HowHard.UNASKED):
                 return block
@@ -79,6 +84,22 @@ def _take(
     return _arena(pool).take(size, size > _core.HEAP_SMALL_MAX, limit_waste, 0, NOTHING, missed)
 
 
+def _add(plan: Plan, size: int) -> Fit | None:
+    try:
+        return plan.carry_out(size)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
+
+
+def _add_apart(pool: PinnedPool, size: int) -> _core.Block | None:
+    least, arena = round_up(size, _core.HEAP_UNIT), _arena(pool)
+    plan = pool.store.grow(Need(least, True, arena, EVERYTHING, True, can_release=False))
+    fit = _add(plan, plan.preferred)
+    return arena.take_at(fit.segment, fit.offset, size, ALL_CACHED, True) if fit else None
+
+
 def _grow(pool: PinnedPool, size: int, how_hard: HowHard) -> _core.Block | None:
     least, arena = round_up(size, _core.HEAP_UNIT), _arena(pool)
     large, can_release = least > _core.HEAP_SMALL_MAX, can_release_unasked(pool)
@@ -95,13 +116,8 @@ def _grow(pool: PinnedPool, size: int, how_hard: HowHard) -> _core.Block | None:
         lambda idle: [e for e in idle if e.size < least],
     )
     while True:
-        held, added = pool.core.reserved, False
-        for each in dict.fromkeys((plan.preferred, plan.least)):
-            try:
-                added = added or bool(plan.carry_out(each))
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
+        held = pool.core.reserved
+        added = any(_add(plan, each) for each in dict.fromkeys((plan.preferred, plan.least)))
         # With no room, any free block will do. Another thread's hit may take the new one.
         if block := _take(pool, size, False, added) or arena.take(
             size, not large, False, 0, NOTHING, added

@@ -70,12 +70,6 @@ class Segments(Store):
 
 
 class PinnedSegments(Segments):
-    _last_size = 0
-
     def _size_for(self, need: Need) -> int:
-        """While nothing can go back, sizes that vary are rounded as CuPy's pinned pool would."""
-        varies = self._last_size not in (0, need.size)
-        self._last_size = need.size if need.large else self._last_size
-        return sizes.pinned_size(
-            need.size, varies and not need.can_release, self._has_outgrown(need)
-        )
+        """An outgrown segment cannot leave a busy device, so there sizes round up as CuPy's do."""
+        return sizes.pinned_size(need.size, not need.can_release, self._has_outgrown(need))

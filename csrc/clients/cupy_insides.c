@@ -27,7 +27,7 @@ typedef struct {
 } MemoryPointer;
 
 typedef struct {
-    bool active;       /* it has allocated or switched streams, so CuPy has state for it */
+    bool active; /* it has allocated or switched streams, so CuPy has state for it */
     bool has_context;
     PyObject *streams; /* CuPy's list of this thread's current streams, if that could be found */
 } ThreadState;
@@ -45,7 +45,8 @@ static struct {
     intptr_t default_stream;
     bool lists_are_wrong;
     PyObject *public_device, *public_stream, *find_stream_list, *plain_memory_type;
-    PyObject *ptr_name, *size_name, *device_name, *no_arguments;
+    PyObject *ptr_field, *size_field, *device_field; /* BaseMemory's descriptors */
+    PyObject *ptr_name, *no_arguments;
     PyObject *zero; /* which is quicker to recognise than to convert */
 } cupy;
 
@@ -171,14 +172,27 @@ bool cupy_checked_place(Place *place)
     return true;
 }
 
+/* The stream that the thread last reported on the device, or -1. Every switch is reported. */
+static intptr_t reported_stream(int device)
+{
+    runtime_lock();
+    const Current *entry = this_thread ? thread_current(this_thread, device) : NULL;
+    intptr_t stream = entry && entry->stream ? handle_of(entry->stream->key) : -1;
+    runtime_unlock();
+    return stream;
+}
+
 static __attribute__((noinline)) intptr_t stream_for_destructor(int device)
 {
     PyObject *type, *value, *traceback;
 
     if (!cupy_thread.active || !python_reachable())
         return 0;
+    intptr_t stream = reported_stream(device);
+    if (stream != -1)
+        return stream;
     PyErr_Fetch(&type, &value, &traceback);
-    intptr_t stream = ask_for_stream(device);
+    stream = ask_for_stream(device);
     PyErr_Restore(type, value, traceback);
     return stream;
 }
@@ -197,10 +211,10 @@ MemoryFields *cupy_fields(PyObject *memory)
     return (MemoryFields *)((char *)memory + cupy.base_type->tp_basicsize);
 }
 
-static bool set_integer(PyObject *object, PyObject *name, uint64_t value)
+static bool set_integer(PyObject *object, PyObject *field, uint64_t value)
 {
     PyObject *number = PyLong_FromUnsignedLongLong(value);
-    bool set = number && PyObject_SetAttr(object, name, number) == 0;
+    bool set = number && Py_TYPE(field)->tp_descr_set(field, object, number) == 0;
     Py_XDECREF(number);
     return set;
 }
@@ -209,8 +223,9 @@ static PyObject *new_public_memory(PyTypeObject *type, uint64_t address, uint64_
 {
     PyObject *memory = cupy.base_type->tp_new(type, cupy.no_arguments, NULL);
 
-    if (memory && !(set_integer(memory, cupy.ptr_name, address) && set_integer(memory, cupy.size_name, size) &&
-                    set_integer(memory, cupy.device_name, device)))
+    if (memory && !(set_integer(memory, cupy.ptr_field, address) &&
+                    set_integer(memory, cupy.size_field, size) &&
+                    set_integer(memory, cupy.device_field, device)))
         Py_CLEAR(memory);
     return memory;
 }
@@ -329,22 +344,32 @@ static int memory_object_size(void)
                        cupy.pointer_type->tp_basicsize + collector_header);
 }
 
+static PyObject *memory_field(const char *name)
+{
+    PyObject *field = PyObject_GetAttrString((PyObject *)cupy.base_type, name);
+
+    if (field && !Py_TYPE(field)->tp_descr_set)
+        Py_SETREF(field, PyErr_Format(PyExc_TypeError, "BaseMemory.%s cannot be set", name));
+    return field;
+}
+
 PyObject *cupy_bind(PyObject *description, PyType_Slot *slots)
 {
     PyObject *device, *stream_on, *stream;
 
     if (cupy_memory_type)
         return PyErr_Format(PyExc_RuntimeError, "the allocator is already bound to CuPy");
-    if (!PyArg_ParseTuple(description, "O!O!O(OOO)OOOn", &PyType_Type, &cupy.base_type, &PyType_Type,
-                          &cupy.pointer_type, &cupy.plain_memory_type, &device, &stream_on, &stream, &cupy.public_device,
-                          &cupy.public_stream, &cupy.find_stream_list, &cupy.default_stream))
+    if (!PyArg_ParseTuple(description, "O!O!O(OOO)OOOn", &PyType_Type, &cupy.base_type,
+                          &PyType_Type, &cupy.pointer_type, &cupy.plain_memory_type, &device,
+                          &stream_on, &stream, &cupy.public_device, &cupy.public_stream,
+                          &cupy.find_stream_list, &cupy.default_stream))
         return NULL;
     Py_INCREF(description); /* keeps all of the above alive for good */
     cupy.zero = PyLong_FromLong(0);
     cupy.no_arguments = PyTuple_New(0);
     if (!(cupy.ptr_name = PyUnicode_InternFromString("ptr")) ||
-        !(cupy.size_name = PyUnicode_InternFromString("size")) ||
-        !(cupy.device_name = PyUnicode_InternFromString("device_id")))
+        !(cupy.ptr_field = memory_field("ptr")) || !(cupy.size_field = memory_field("size")) ||
+        !(cupy.device_field = memory_field("device_id")))
         return NULL;
     cupy.device = exported(device, "int (int __pyx_skip_dispatch)");
     cupy.stream_on = exported(stream_on, "intptr_t (int)");
@@ -381,8 +406,9 @@ typedef struct {
 static bool points_to_wanted(const Search *search, uintptr_t word)
 {
     PyCFunctionObject seen;
-    long count =
-        word && word % sizeof word == 0 ? syscall(SYS_write, search->pipe[1], word, sizeof seen) : 0;
+    long count = word && word % sizeof word == 0
+                     ? syscall(SYS_write, search->pipe[1], word, sizeof seen)
+                     : 0;
 
     return count > 0 && read(search->pipe[0], &seen, count) == sizeof seen &&
            seen.ob_base.ob_type == search->wanted->ob_base.ob_type &&

@@ -14,6 +14,8 @@ typedef struct {
 /* The items of the tuple that each callable is bound to */
 enum { ROUTES, UPLOADERS, POINTER_TYPE, MEMORY_TYPE, ON_MISS, STATE_SIZE };
 
+static const Place ON_HOST = {HOST, NO_STREAM, 0};
+
 static PyObject *pinned_free(PinnedObject *self, PyObject *UNUSED(nothing))
 {
     Block *block = __atomic_exchange_n(&self->block, NULL, __ATOMIC_ACQ_REL);
@@ -91,18 +93,61 @@ static PyType_Slot pinned_slots[] = {
 PyType_Spec pinned_spec = {"allocator._core.PinnedMemory", sizeof(PinnedObject), 0,
                            FINAL_TYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION, pinned_slots};
 
-static Block *take_cached(Routes *routes, uint64_t size)
+/* A buffer that waits for a long job would pin all of a larger segment that it was cut from. That
+ * is likely while others wait, and in a segment that was rounded up because the device was busy. */
+static bool would_pin(const Segment *segment, uint64_t size)
 {
-    const Place host = {HOST, NO_STREAM, 0};
-    Block *block = pool_alloc(routes, size, &host, false, NULL);
+    return segment->size > model_pinned_size(size) &&
+           (segment->account->totals.bytes[USE_PENDING] ||
+            (segment->padding && segment->size == model_pinned_size(segment->size)));
+}
 
-    if (block)
+/* The best large fit but for those. `is_apart` is set if one was passed over, or others wait. */
+static Block *large_fit(const Arena *arena, uint64_t size, bool *is_apart)
+{
+    Block *fit = heap_best_fit(arena, CLASS_LARGE, heap_round(size));
+
+    *is_apart = !fit && arena->account->totals.bytes[USE_PENDING];
+    for (; fit && would_pin(fit->segment, size); *is_apart = true)
+        fit = heap_best_fit(arena, CLASS_LARGE, fit->size + 1);
+    return fit;
+}
+
+static Arena *open_arena(Routes *routes)
+{
+    const Route *route = routes_find(routes, stream_find(HOST, NO_STREAM), &ON_HOST);
+    return route && *routes_account(routes, HOST) ? route->arena : NULL;
+}
+
+/* It leaves `is_apart` false, and takes nothing, where the usual best fit will do. */
+static Block *take_large(Routes *routes, uint64_t size, int device, bool *is_apart)
+{
+    runtime_lock();
+    Arena *arena = open_arena(routes);
+    Block *fit = arena ? large_fit(arena, size, is_apart) : NULL;
+    if (!fit && arena && arena->account->totals.bytes[USE_PENDING]) {
+        fence_run(&(Fence){.scope = ASK_HOLDING, .device = device, .is_current = true});
+        if ((arena = open_arena(routes)) && !(fit = large_fit(arena, size, is_apart)) &&
+            reuse_end_guesses(arena->account, size))
+            fit = large_fit(arena, size, is_apart);
+    }
+    Block *block = fit && *is_apart ? heap_take_from(&heap, arena, fit, size) : NULL;
+    core_record_take(block, this_thread, NULL, true);
+    runtime_unlock();
+    return block;
+}
+
+static Block *take_cached(Routes *routes, uint64_t size, int device, bool *is_apart)
+{
+    Block *block = size > HEAP_SMALL_MAX ? take_large(routes, size, device, is_apart) : NULL;
+
+    if (*is_apart || (block = pool_alloc(routes, size, &ON_HOST, false, NULL)))
         return block;
     runtime_lock();
-    const Account *account = *routes_account(routes, HOST);
-    bool has_more = account && reuse_end_guesses(account, size);
+    const Arena *arena = open_arena(routes);
+    bool has_more = arena && reuse_end_guesses(arena->account, size);
     runtime_unlock();
-    return has_more ? pool_alloc(routes, size, &host, false, NULL) : NULL;
+    return has_more ? pool_alloc(routes, size, &ON_HOST, false, NULL) : NULL;
 }
 
 /* NULL with no error for zero bytes. */
@@ -111,16 +156,18 @@ static Block *take(PyObject *state, PyObject *request, bool is_staged)
     Routes *routes = &((RoutesObject *)PyTuple_GET_ITEM(state, ROUTES))->routes;
     Py_ssize_t size = PyLong_CheckExact(request) ? PyLong_AsSsize_t(request) : 0;
     Block *block = NULL;
+    bool is_apart = false;
     Place place;
 
     if (size > 0 && (uint64_t)size <= HEAP_SIZE_MAX && driver.capture_info &&
         cupy_report_streams(&place) && !place.capture)
-        block = take_cached(routes, size);
+        block = take_cached(routes, size, place.device, &is_apart);
     if (block)
         return block;
     PyErr_Clear(); /* Python has better words for what is wrong. */
-    PyObject *handle = PyObject_CallFunction(PyTuple_GET_ITEM(state, ON_MISS), "OO", request,
-                                             is_staged ? Py_True : Py_False);
+    PyObject *handle =
+        PyObject_CallFunction(PyTuple_GET_ITEM(state, ON_MISS), "OOO", request,
+                              is_staged ? Py_True : Py_False, is_apart ? Py_True : Py_False);
     block = handle && handle != Py_None ? block_claim(handle) : NULL;
     Py_XDECREF(handle);
     return block;

@@ -76,6 +76,17 @@ static int power_of(uint64_t size)
     return POWERS - __builtin_clzll(heap_round(size) - 1);
 }
 
+uint64_t model_pinned_size(uint64_t size)
+{
+    return UINT64_C(1) << power_of(size);
+}
+
+uint64_t model_bytes_after_pin(const Model *model, uint64_t size)
+{
+    bool has_one = model && model->unpinned[power_of(size)].count;
+    return model_bytes(model) + (has_one ? 0 : model_pinned_size(size));
+}
+
 void model_pin(Model **model, uint64_t size)
 {
     if (!exists(model))
@@ -84,7 +95,7 @@ void model_pin(Model **model, uint64_t size)
     if (unpinned->count)
         unpinned->count--;
     else
-        (*model)->pinned_bytes += UINT64_C(1) << power_of(size);
+        (*model)->pinned_bytes += model_pinned_size(size);
 }
 
 void model_unpin(Model *model, uint64_t size, Epoch epoch)

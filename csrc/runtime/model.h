@@ -23,8 +23,12 @@ const Block *model_fit(const Arena *, uint64_t size);
 
 /* CuPy's pinned pool rounds a request up to a power of two, and serves it with the buffer of that
  * size that was dropped last. A buffer is known by the epoch of its drop. */
+uint64_t model_pinned_size(uint64_t size);
 void model_pin(Model **, uint64_t size);
 void model_unpin(Model *, uint64_t size, Epoch);
+
+/* What that pool would hold once it had served a request of `size`. */
+uint64_t model_bytes_after_pin(const Model *, uint64_t size);
 
 /* Says whether that pool would have handed the dropped buffer out again, by the time that it has
  * served a request of `size`. */

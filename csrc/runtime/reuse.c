@@ -391,13 +391,17 @@ static bool end_guesses(Queue *guesses, const Account *account, uint64_t size)
     return kept < count;
 }
 
+static bool can_pin_more(const Account *account, uint64_t size)
+{
+    return heap_reserved(&account->totals) + model_pinned_size(size) <=
+           model_bytes_after_pin(core_of(account)->model, size) + FREE_CREDIT;
+}
+
 bool reuse_end_guesses(const Account *account, uint64_t size)
 {
-    uint64_t floor = model_bytes(core_of(account)->model);
     bool any = false;
 
-    /* A new segment may be rounded up to twice the request. */
-    if (!floor || heap_reserved(&account->totals) + 2 * size <= floor + FREE_CREDIT)
+    if (!core_of(account)->model || can_pin_more(account, size))
         return false;
     for (Link *link = active_streams.next; link != &active_streams; link = link->next)
         any |= end_guesses(&OWNER_OF(Stream, active, link)->guesses, account, size);

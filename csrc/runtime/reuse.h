@@ -71,8 +71,8 @@ void reuse_note_pinned(Block *, Thread *);
 /* The stream has been given a copy to or from the buffer. False if the host is out of memory. */
 bool reuse_note_copy(const Block *, Stream *);
 
-/* If growing by `size` would take the pool past that bound, ends the guesses about each buffer that
- * CuPy's pool would have reused by now. Says whether there were any. */
+/* If a new segment for the request would take the pool past that bound, ends the guesses about each
+ * buffer that CuPy's pool would have reused by now. Says whether there were any. */
 bool reuse_end_guesses(const Account *, uint64_t size);
 
 #endif

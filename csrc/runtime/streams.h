@@ -38,7 +38,7 @@ typedef struct Stream {
     Link active;  /* in `active_streams` */
     Epoch used_from, used_until; /* the uses that have no mark yet; HEAP_NEVER if there are none */
     Queue marks, holds;
-    Queue guesses; /* holds on pinned buffers that it may never have touched */
+    Queue guesses;               /* holds on pinned buffers that it may never have touched */
     const struct Thread *user;   /* the last to use it */
     Epoch touched_at, shared_at; /* the last use by that thread, and by any other */
     Epoch began;

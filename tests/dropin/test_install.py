@@ -226,11 +226,13 @@ def test_without_a_gpu_one_sentence_points_to_the_simulator():
 
 def test_a_cupy_with_other_insides_gets_its_public_constructors():
     result = run_on_device("""
-        import cupy_backends.cuda.stream as backend
+        import warnings, cupy_backends.cuda.stream as backend
         from tests.internals import binding
         from tests.support import *
         backend.__pyx_capi__["get_current_stream_ptr"] = backend.__pyx_capi__["is_ptds_enabled"]
-        pool = allocator.install()
+        with warnings.catch_warnings(record=True) as told:
+            pool = allocator.install()
+        assert len(told) == 1 and f"CuPy {cupy.__version__} has other" in str(told[0].message)
         with new_stream():
             array = stamped(1000, 3)
             print(binding.fast_path_is_on(), type(array.data).__name__, stamp_of(array))

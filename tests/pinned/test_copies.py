@@ -32,7 +32,7 @@ SIZE = 2 * MiB
 
 @pytest.fixture(autouse=True)
 def installed():
-    allocator.install(pinned=True)
+    allocator.install()
 
 
 @pytest.fixture(params=["legacy", "per-thread", "blocking", "non-blocking", "external"])
@@ -95,6 +95,71 @@ def test_the_programs_own_copy_of_an_array_that_it_drops(stream, size):
     assert host().device_allocs == allocs
 
 
+@pytest.mark.parametrize("through", ["set", "set elsewhere", "raw pointer"])
+def test_queued_copies_are_kept_even_past_what_cupys_pool_would_hold(stream, through):
+    size, targets = 24 * MiB, [empty(KiB) for _ in range(5)]
+    synchronize()
+    with new_stream() if through == "set elsewhere" else stream, stalled(stream):
+        for value, target in enumerate(targets):
+            source = cupyx.empty_pinned(size, "uint8")[:KiB]
+            source[:] = value
+            upload(source, target, stream) if through == "raw pointer" else target.set(
+                source, stream
+            )
+    assert [stamp_of(target, stream) for target in targets] == [0, 1, 2, 3, 4]
+
+
+def test_and_so_are_downloads():
+    side, source, later = new_stream(), cupy.zeros(KiB, "uint8"), []
+    synchronize()
+    with stalled(side):
+        for _ in range(4):
+            source.get(side, out=cupyx.empty_pinned(24 * MiB, "uint8")[:KiB], blocking=False)
+            later.append(filled(2, 24 * MiB))
+    side.synchronize()
+    assert all(array.all() for array in later)
+
+
+@pytest.mark.parametrize("sizes", [[8 * MiB], [30 * MiB, 3 * MiB, 17 * MiB, 9 * MiB], [MiB]])
+def test_a_stream_that_never_touches_the_buffers_does_not_make_them_pile_up(sizes):
+    loader, target = new_stream(), empty(KiB)
+    with new_stream() as busy, stalled(busy):
+        for value, size in enumerate(sizes * (120 // len(sizes))):
+            source = cupyx.empty_pinned(size, "uint8")[:KiB]
+            source[:] = value
+            upload(source, target, loader)
+            assert stamp_of(target, loader) == value
+            del source
+    cupys = sum({1 << (size - 1).bit_length() for size in sizes})
+    assert host().peak_reserved_bytes <= cupys + 34 * MiB
+
+
+def test_a_buffer_that_cupys_pool_would_not_reuse_goes_on_waiting():
+    side, target = new_stream(), empty(KiB)
+    with stalled(side):
+        source = filled(1, 40 * MiB)
+        upload(source[:KiB], target, side)
+        del source
+        for _ in range(4):
+            later = filled(2, 20 * MiB)
+            upload(later[:KiB], empty(KiB), side)
+    assert stamp_of(target, side) == 1
+
+
+def test_a_graph_keeps_its_buffer_when_others_stop_waiting():
+    target, side, source = empty(KiB), new_stream(), filled(7, 20 * MiB)
+    with side:
+        side.begin_capture()
+        upload(source[:KiB], target, side)
+        graph = side.end_capture()
+    with new_stream() as busy, stalled(busy):
+        del source
+        for _ in range(5):
+            filled(9, 20 * MiB)
+    graph.launch(side)
+    assert stamp_of(target, side) == 7
+
+
 def test_a_download_into_an_array_that_is_dropped():
     side, source = new_stream(), cupy.zeros(SIZE, "uint8")
     synchronize()
@@ -119,7 +184,7 @@ def test_a_copy_on_another_device():
 
 def test_at_the_limit_a_request_waits_for_the_copy():
     allocator.uninstall()
-    allocator.install(pinned=True, pinned_limit=SIZE)
+    allocator.install(pinned_limit=SIZE)
     side, target = new_stream(), empty(SIZE)
     target.set(filled(1), side)
     filled(2)

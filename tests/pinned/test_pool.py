@@ -26,7 +26,7 @@ def host():
     "size", [MiB + 1, 33 * MiB + 7, pytest.param(10 * GiB, marks=pytest.mark.sim)]
 )
 def test_a_large_request_holds_its_own_size(size):
-    allocator.install(pinned=True)
+    allocator.install()
     pointer = pinned(size)
     assert size <= len(memoryview(pointer)) == host().reserved_bytes < size + 512
     assert (host().requested_bytes, stats().reserved_bytes) == (size, 0)
@@ -34,7 +34,7 @@ def test_a_large_request_holds_its_own_size(size):
 
 
 def test_creeping_sizes_hold_little_more_than_the_last_and_are_seldom_pinned():
-    allocator.install(pinned=True)
+    allocator.install()
     for size in range(8 * MiB, 16 * MiB, 32 * KiB):
         pinned(size)
         assert host().reserved_bytes <= 1.05 * size
@@ -42,7 +42,7 @@ def test_creeping_sizes_hold_little_more_than_the_last_and_are_seldom_pinned():
 
 
 def test_a_program_that_repeats_itself_stops_pinning():
-    allocator.install(pinned=True)
+    allocator.install()
 
     def one_pass():
         for sizes in (3, 5), (20,), (2, 2, 9), (0.001, 7):
@@ -55,14 +55,14 @@ def test_a_program_that_repeats_itself_stops_pinning():
 
 
 def test_a_small_array_does_not_pin_a_huge_segment():
-    allocator.install(pinned=True)
+    allocator.install()
     pinned(128 * MiB)
     live = pinned(2 * MiB), pinned(128 * MiB)
     assert host().reserved_bytes == sum(pointer.size() for pointer in live)
 
 
 def test_no_bytes_and_bad_sizes():
-    allocator.install(pinned=True)
+    allocator.install()
     assert cupyx.empty_pinned(0).size == host().reserved_bytes == 0
     with pytest.raises(ValueError, match="negative"):
         cupy.get_default_pinned_memory_pool().malloc(-1)
@@ -71,7 +71,7 @@ def test_no_bytes_and_bad_sizes():
 
 
 def test_the_limit_counts_what_is_held_and_cache_makes_way():
-    allocator.install(pinned=True, pinned_limit="10MiB")
+    allocator.install(pinned_limit="10MiB")
     first, second = pinned(4 * MiB), pinned(6 * MiB)
     with pytest.raises(runtime.CUDARuntimeError, match=r"pinned_limit is 10\.00 MiB") as caught:
         pinned(1)
@@ -84,14 +84,14 @@ def test_the_limit_counts_what_is_held_and_cache_makes_way():
 
 
 def test_a_limit_below_a_segment():
-    allocator.install(pinned=True, pinned_limit=4096)
+    allocator.install(pinned_limit=4096)
     pinned(1000), pinned(3000)
     assert host().reserved_bytes == 4096
 
 
 @pytest.mark.parametrize("cause", ["limit", pytest.param("host", marks=pytest.mark.sim)])
 def test_asarray_falls_back_to_an_unstaged_copy(cause):
-    allocator.install(pinned=True, pinned_limit=MiB * (cause == "limit"))
+    allocator.install(pinned_limit=MiB * (cause == "limit"))
     if cause == "host":
         allocator.sim.current().fail("cudaHostAlloc", times=100)
     data = numpy.arange(MiB)
@@ -101,7 +101,7 @@ def test_asarray_falls_back_to_an_unstaged_copy(cause):
 
 
 def test_a_failure_holds_none_of_its_callers_arrays():
-    allocator.install(pinned=True, pinned_limit=1)
+    allocator.install(pinned_limit=1)
     gc.disable()
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -112,13 +112,13 @@ def test_a_failure_holds_none_of_its_callers_arrays():
 
 
 def test_another_error_is_not_taken_for_lack_of_memory(sim):
-    allocator.install(pinned=True)
+    allocator.install()
     with sim.fail("cudaHostAlloc", 1), pytest.raises(runtime.CUDARuntimeError, match="Invalid"):
         cupy.asarray(numpy.arange(9))
 
 
 def test_when_the_host_runs_out_cache_makes_way(sim):
-    allocator.install(pinned=True)
+    allocator.install()
     pinned(2 * MiB), pinned(2 * MiB), pinned(2 * MiB)
     with sim.fail("cudaHostAlloc", times=2):
         pinned(3 * MiB)
@@ -126,7 +126,7 @@ def test_when_the_host_runs_out_cache_makes_way(sim):
 
 
 def test_nothing_goes_back_while_a_stream_is_busy(sim):
-    allocator.install(pinned=True, pinned_limit=12 * MiB)
+    allocator.install(pinned_limit=12 * MiB)
     array, side = cupy.empty(1), new_stream()
     pinned(2 * MiB), pinned(2 * MiB)
     pinned(2 * MiB)
@@ -148,7 +148,7 @@ def test_nothing_goes_back_while_a_stream_is_busy(sim):
 def test_emptying_releases_all_but_the_live_arrays_and_cupys_old_cache(release):
     cupys = cupy.get_default_pinned_memory_pool()
     pinned(MiB)
-    allocator.install(pinned=True)
+    allocator.install()
     live = pinned(3 * MiB)
     pinned(4 * MiB)
     cupy.asarray(numpy.zeros(5 * MiB, "uint8"))
@@ -157,14 +157,14 @@ def test_emptying_releases_all_but_the_live_arrays_and_cupys_old_cache(release):
 
 
 def test_and_an_array_that_only_its_upload_still_keeps():
-    allocator.install(pinned=True)
+    allocator.install()
     cupy.asarray(cupyx.zeros_pinned(MiB))
     allocator.empty_cache()
     assert host().reserved_bytes == 0
 
 
 def test_but_not_in_a_pool_or_a_capture():
-    allocator.install(pinned=True)
+    allocator.install()
     pinned(3 * MiB)
     for context in allocator.mempool("a"), allocator.capture():
         with context:
@@ -176,7 +176,7 @@ def test_uninstalling_restores_cupys_pool_and_spares_live_arrays(sim):
     cupys = cupy.get_default_pinned_memory_pool()
     cupys.free_all_blocks()
     before = sim.calls.copy()
-    allocator.install(pinned=True)
+    allocator.install()
     live = cupyx.zeros_pinned(MiB)
     pinned(3 * MiB)
     allocator.uninstall()
@@ -191,7 +191,8 @@ def test_uninstalling_restores_cupys_pool_and_spares_live_arrays(sim):
 
 
 def test_stats_the_summary_and_snapshots():
-    allocator.install(pinned=True)
+    allocator.install()
+    assert "Host" not in allocator.memory_summary()
     allocator.record_history()
     live = pinned(3 * MiB)
     pinned(5 * MiB)
@@ -209,20 +210,19 @@ def test_stats_the_summary_and_snapshots():
         stats("default", "host")
 
 
-def test_it_is_off_by_default(pool):
+def test_it_can_be_turned_off():
+    allocator.install(pinned=False)
     assert pinned(3 * MiB).size() == 4 * MiB
     assert "Host" not in allocator.memory_summary()
-    with pytest.raises(RuntimeError, match=r"install\(pinned=True\)"):
+    with pytest.raises(RuntimeError, match="pinned=False turned off"):
         host()
     with pytest.raises(ValueError, match="pinned=False, not True"):
         allocator.install(pinned=True)
 
 
 def test_misplaced_options_change_nothing():
-    with pytest.raises(ValueError, match="turn on pinned too"):
-        allocator.install(pinned_limit="1GiB")
     with pytest.raises(ValueError, match="pinned_limit must be a byte count"):
-        allocator.install(pinned=True, pinned_limit="50%")
+        allocator.install(pinned_limit="50%")
     with pytest.raises(ValueError, match=r"install\(\) only"):
         allocator.CachingPool(pinned=True)
     assert not allocator.is_installed()
@@ -256,9 +256,9 @@ def test_flags_and_a_programs_own_options(tmp_path):
 def test_installing_starts_nothing_and_forks_and_exits_are_quiet(sim):
     code = """
         import os, cupyx, numpy
-        allocator.install(pinned=True)
+        allocator.install()
         allocator.memory_summary(), allocator.empty_cache(), allocator.uninstall()
-        allocator.install(pinned=True)
+        allocator.install()
         assert not sim.started
         with cupy.cuda.Stream():
             kept = [cupyx.empty_pinned(9), cupyx.empty_pinned(9), cupy.asarray(numpy.ones(9))]
@@ -278,7 +278,7 @@ def test_memory_that_was_pinned_as_ctrl_c_arrived_goes_back(sim):
     def is_in_backing(frame):
         return frame.f_code is backings.pinned.__code__
 
-    allocator.install(pinned=True)
+    allocator.install()
     before = sim.calls.copy()
     sys.setprofile(interrupt)
     with pytest.raises(KeyboardInterrupt):

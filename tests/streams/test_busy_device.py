@@ -155,7 +155,7 @@ def test_what_a_request_costs_does_not_grow_with_those_served(sim, any_pool, job
 
 @pytest.mark.parametrize("through", ["set", "asarray"])
 def test_a_pinned_buffer_for_each_frame(job, through):
-    allocator.install(pinned=True)
+    allocator.install()
     job()
     with new_stream() as loader:
         target = empty(8 * MiB)

@@ -49,6 +49,16 @@ def test_a_new_thread_inherits_from_one_whose_arrays_are_gone():
     """)
 
 
+def test_pinned_buffers_of_many_sizes_beside_a_job_on_the_null_stream():
+    assert not printed_by("""
+        habits = dict(streams="new", blocking=False, job="on null", steps=(0.05,), pinned=True)
+        habits |= dict(transfer_sizes="random", buffer_dropped="when done", reader="nobody")
+        for seed, transfer in enumerate(["raw pointer", "set", "get"]):
+            program = dataclasses.replace(service(seed, 40), transfer=transfer, **habits)
+            print(*complaints(run(program, {}), run(program, None)), end="")
+    """)
+
+
 def test_a_race_shows_as_wrong_bytes_unless_it_is_guarded():
     assert (
         printed_by("""
@@ -61,7 +71,9 @@ def test_a_race_shows_as_wrong_bytes_unless_it_is_guarded():
     )
 
 
-@pytest.mark.parametrize("worse", [{"peak_bytes": 2 * GiB}, {"wrong_bytes": 1}, {"stalls": 1}, {"pinned_bytes": GiB}])
+@pytest.mark.parametrize(
+    "worse", [{"peak_bytes": 2 * GiB}, {"wrong_bytes": 1}, {"stalls": 1}, {"pinned_bytes": GiB}]
+)
 def test_each_way_of_being_worse_is_a_complaint(worse):
     cupys = Outcome(peak_bytes=GiB)
     assert not complaints(cupys, cupys)

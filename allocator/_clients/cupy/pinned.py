@@ -15,12 +15,12 @@ from . import copies, hooks, private, streams
 _Pool: Any = cupy.cuda.PinnedMemoryPool
 
 
-def _miss(pool: PinnedPool, request: object, is_staged: bool) -> _core.Block | None:
+def _miss(pool: PinnedPool, request: object, is_staged: bool, is_apart: bool) -> _core.Block | None:
     if not (size := hooks.checked_size(request)):
         return None
     captures.at(streams.report_current())
     try:
-        return pinned.serve(pool, size, is_staged)
+        return pinned.serve(pool, size, is_staged, is_apart)
     except pinned.PinnedExhausted as exhausted:
         raise _as_cuda_error(exhausted) from None
 

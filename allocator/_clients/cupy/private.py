@@ -114,6 +114,10 @@ TABLE = {
     "extract_frames": Part(f"{_PROFILER}._extract_stackframes", _OUR_FRAMES),
     "get_plan_cache": Part("cupy.fft._cache:get_plan_cache", _PUBLIC),
     "array_type": Part("cupy:ndarray", _REQUIRED, _if_mutable, "as a class that can be changed"),
+    **{
+        f"memory {name}": Part(f"cupy.cuda:BaseMemory.{name}", _REQUIRED)
+        for name in ("ptr", "size", "device_id")
+    },
     "stream_base": _stream_method("__enter__"),
     **{f"stream {name}": _stream_method(name) for name in _STREAM_METHODS if name != "__enter__"},
     "handle_field": _stream_field("ptr"),
