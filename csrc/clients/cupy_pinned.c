@@ -1,4 +1,6 @@
 /* The callable that CuPy calls for pinned host memory, and the object whose destructor frees it. */
+#include "../runtime/fences.h"
+#include "../runtime/reuse.h"
 #include "clients.h"
 
 typedef struct {
@@ -12,6 +14,8 @@ typedef struct {
 /* The items of the tuple that each callable is bound to */
 enum { ROUTES, UPLOADERS, POINTER_TYPE, MEMORY_TYPE, ON_MISS, STATE_SIZE };
 
+static const Place ON_HOST = {HOST, NO_STREAM, 0};
+
 static PyObject *pinned_free(PinnedObject *self, PyObject *UNUSED(nothing))
 {
     Block *block = __atomic_exchange_n(&self->block, NULL, __ATOMIC_ACQ_REL);
@@ -20,8 +24,10 @@ static PyObject *pinned_free(PinnedObject *self, PyObject *UNUSED(nothing))
     self->ptr = self->size = 0;
     runtime_lock();
     int device = this_thread && this_thread->last ? this_thread->last->device : 0;
-    if (block && self->is_staged)
+    if (block && self->is_staged) {
+        model_unpin(core_of(block->segment->account)->model, block->requested, heap.now++);
         core_return(block);
+    }
     runtime_unlock();
     if (block && !self->is_staged) {
         cupy_place_in_destructor(&place, device);
@@ -37,6 +43,25 @@ static void pinned_dealloc(PinnedObject *self)
     object_free(self);
 }
 
+/* A copy has just been queued there. The mark tells its end from that of the work after it. */
+static PyObject *pinned_note_copy(PinnedObject *self, PyObject *arguments)
+{
+    int device;
+    intptr_t handle;
+
+    if (!PyArg_ParseTuple(arguments, "in", &device, &handle))
+        return NULL;
+    if (self->is_staged)
+        Py_RETURN_NONE;
+    runtime_lock();
+    Stream *stream = stream_at(&(Place){device, cupy_key(handle), 0});
+    bool is_noted = stream && (!self->block || reuse_note_copy(self->block, stream));
+    if (is_noted)
+        fence_run(&(Fence){.scope = ASK_MARK, .device = device, .own = stream});
+    runtime_unlock();
+    return is_noted ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
 /* For `isinstance` */
 static PyObject *pinned_get_class(PinnedObject *self, void *UNUSED(closure))
 {
@@ -48,7 +73,11 @@ static PyMemberDef pinned_members[] = {
     {"size", T_ULONG, offsetof(PinnedObject, size), READONLY, NULL},
     {NULL},
 };
-static PyMethodDef pinned_methods[] = {{"free", (PyCFunction)pinned_free, METH_NOARGS, NULL}, {0}};
+static PyMethodDef pinned_methods[] = {
+    {"free", (PyCFunction)pinned_free, METH_NOARGS, NULL},
+    {"_note_copy", (PyCFunction)pinned_note_copy, METH_VARARGS, NULL},
+    {NULL},
+};
 static PyGetSetDef pinned_properties[] = {{"__class__", (getter)pinned_get_class, 0, 0, 0}, {0}};
 
 static PyObject *pinned_to_int(PinnedObject *self)
@@ -64,22 +93,81 @@ static PyType_Slot pinned_slots[] = {
 PyType_Spec pinned_spec = {"allocator._core.PinnedMemory", sizeof(PinnedObject), 0,
                            FINAL_TYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION, pinned_slots};
 
+/* A buffer that waits for a long job would pin all of a larger segment that it was cut from. That
+ * is likely while others wait, and in a segment that was rounded up because the device was busy. */
+static bool would_pin(const Segment *segment, uint64_t size)
+{
+    return segment->size > model_pinned_size(size) &&
+           (segment->account->totals.bytes[USE_PENDING] ||
+            (segment->padding && segment->size == model_pinned_size(segment->size)));
+}
+
+/* The best large fit but for those. `is_apart` is set if one was passed over, or others wait. */
+static Block *large_fit(const Arena *arena, uint64_t size, bool *is_apart)
+{
+    Block *fit = heap_best_fit(arena, CLASS_LARGE, heap_round(size));
+
+    *is_apart = !fit && arena->account->totals.bytes[USE_PENDING];
+    for (; fit && would_pin(fit->segment, size); *is_apart = true)
+        fit = heap_best_fit(arena, CLASS_LARGE, fit->size + 1);
+    return fit;
+}
+
+static Arena *open_arena(Routes *routes)
+{
+    const Route *route = routes_find(routes, stream_find(HOST, NO_STREAM), &ON_HOST);
+    return route && *routes_account(routes, HOST) ? route->arena : NULL;
+}
+
+/* It leaves `is_apart` false, and takes nothing, where the usual best fit will do. */
+static Block *take_large(Routes *routes, uint64_t size, int device, bool *is_apart)
+{
+    runtime_lock();
+    Arena *arena = open_arena(routes);
+    Block *fit = arena ? large_fit(arena, size, is_apart) : NULL;
+    if (!fit && arena && arena->account->totals.bytes[USE_PENDING]) {
+        fence_run(&(Fence){.scope = ASK_HOLDING, .device = device, .is_current = true});
+        if ((arena = open_arena(routes)) && !(fit = large_fit(arena, size, is_apart)) &&
+            reuse_end_guesses(arena->account, size))
+            fit = large_fit(arena, size, is_apart);
+    }
+    Block *block = fit && *is_apart ? heap_take_from(&heap, arena, fit, size) : NULL;
+    core_record_take(block, this_thread, NULL, true);
+    runtime_unlock();
+    return block;
+}
+
+static Block *take_cached(Routes *routes, uint64_t size, int device, bool *is_apart)
+{
+    Block *block = size > HEAP_SMALL_MAX ? take_large(routes, size, device, is_apart) : NULL;
+
+    if (*is_apart || (block = pool_alloc(routes, size, &ON_HOST, false, NULL)))
+        return block;
+    runtime_lock();
+    const Arena *arena = open_arena(routes);
+    bool has_more = arena && reuse_end_guesses(arena->account, size);
+    runtime_unlock();
+    return has_more ? pool_alloc(routes, size, &ON_HOST, false, NULL) : NULL;
+}
+
 /* NULL with no error for zero bytes. */
 static Block *take(PyObject *state, PyObject *request, bool is_staged)
 {
     Routes *routes = &((RoutesObject *)PyTuple_GET_ITEM(state, ROUTES))->routes;
     Py_ssize_t size = PyLong_CheckExact(request) ? PyLong_AsSsize_t(request) : 0;
     Block *block = NULL;
+    bool is_apart = false;
     Place place;
 
     if (size > 0 && (uint64_t)size <= HEAP_SIZE_MAX && driver.capture_info &&
         cupy_report_streams(&place) && !place.capture)
-        block = pool_alloc(routes, size, &(Place){HOST, NO_STREAM, 0}, false, NULL);
+        block = take_cached(routes, size, place.device, &is_apart);
     if (block)
         return block;
     PyErr_Clear(); /* Python has better words for what is wrong. */
-    PyObject *handle = PyObject_CallFunction(PyTuple_GET_ITEM(state, ON_MISS), "OO", request,
-                                             is_staged ? Py_True : Py_False);
+    PyObject *handle =
+        PyObject_CallFunction(PyTuple_GET_ITEM(state, ON_MISS), "OOO", request,
+                              is_staged ? Py_True : Py_False, is_apart ? Py_True : Py_False);
     block = handle && handle != Py_None ? block_claim(handle) : NULL;
     Py_XDECREF(handle);
     return block;
@@ -99,6 +187,9 @@ static PyObject *pinned_malloc(PyObject *state, PyObject *arguments, PyObject *k
     if ((memory->block = take(state, size, memory->is_staged))) {
         memory->ptr = block_address(memory->block);
         memory->size = memory->block->size;
+        runtime_lock();
+        reuse_note_pinned(memory->block, this_thread);
+        runtime_unlock();
     }
     PyObject *pointer_type = PyTuple_GET_ITEM(state, POINTER_TYPE);
     PyObject *pointer =
@@ -118,4 +209,32 @@ static PyObject *bind_pinned(PyObject *UNUSED(module), PyObject *state)
     return PyCFunction_New(&method, state);
 }
 
-PyMethodDef pinned_functions[] = {{"bind_pinned", bind_pinned, METH_VARARGS, NULL}, {NULL}};
+/* Takes `method, after, *arguments`. It adds no Python frame between a method and its caller. */
+static PyObject *call_then(PyObject *UNUSED(module), PyObject *const *arguments, Py_ssize_t count,
+                           PyObject *keywords)
+{
+    if (count < 2)
+        return PyErr_Format(PyExc_TypeError, "expected a method, and what to call after it");
+    PyObject *result = PyObject_Vectorcall(arguments[0], arguments + 2, count - 2, keywords);
+    PyObject *after = result ? PyMethod_New(arguments[1], result) : NULL;
+    PyObject *ignored =
+        after ? PyObject_Vectorcall(after, arguments + 2, count - 2, keywords) : NULL;
+
+    if (!ignored)
+        Py_CLEAR(result);
+    Py_XDECREF(after), Py_XDECREF(ignored);
+    return result;
+}
+
+static PyObject *as_method(PyObject *UNUSED(module), PyObject *callable)
+{
+    return PyInstanceMethod_New(callable);
+}
+
+PyMethodDef pinned_functions[] = {
+    {"bind_pinned", bind_pinned, METH_VARARGS, NULL},
+    {"call_then", _PyCFunction_CAST(call_then), METH_FASTCALL | METH_KEYWORDS, NULL},
+    {"as_method", as_method, METH_O, NULL},
+    {"is_kept_beside", cupy_is_kept_beside, METH_VARARGS, NULL},
+    {NULL},
+};
