@@ -7,6 +7,7 @@ import allocator.sim
 from allocator._cli import console
 
 from . import harness
+from .services import graphs
 from .services.habits import SEEDS, service
 from .services.running import run
 from .services.verdict import complaints
@@ -43,6 +44,21 @@ def main() -> None:
         rows.append([mode, *map(str, (len(sound), worse)), *(f"{each:.2f}" for each in figures)])
     header = ["", "right on CuPy's", "worse on ours", "in all", "geometric mean", "worst"]
     console.print_table("Services, and peak memory over CuPy's", header, rows)
+    _compare_graphs(range(first, first + (3 if options.quick else options.count // 3)))
+
+
+def _compare_graphs(seeds: range) -> None:
+    sound, worse = 0, dict.fromkeys(MODES, 0)
+    for program in map(graphs.graph_program, seeds):
+        cupys = graphs.run(program, None)
+        sound += not cupys.wrong_bytes
+        for mode, given in MODES.items():
+            if found := graphs.complaints(program, given, cupys):
+                worse[mode] += 1
+                print(f"{mode}: {'; '.join(found)}\n  {program}")
+    rows = [[mode, str(len(seeds)), str(sound), str(count)] for mode, count in worse.items()]
+    header = ["", "programs", "right on CuPy's", "wrong, stalled or too large on ours"]
+    console.print_table("Programs with captures and pauses", header, rows)
 
 
 if __name__ == "__main__":

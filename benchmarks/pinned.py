@@ -58,7 +58,9 @@ def time_requests(malloc: Callable[[int], Any], size: int, staged: bool, count: 
     clock = harness.own_clock()
     started = clock()
     exec(loop, caller, names)
-    return (clock() - started) / count
+    seconds = clock() - started
+    cupy.cuda.set_pinned_memory_allocator(cupy.get_default_pinned_memory_pool().malloc)
+    return seconds / count
 
 
 def main() -> None:

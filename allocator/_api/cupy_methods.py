@@ -5,7 +5,7 @@ import warnings
 from typing import Any
 
 from .. import _core
-from .._clients.cupy import binding
+from .._clients.cupy import streams
 from .._cuda import driver
 from .._cuda.streams import key_of
 from .._device.device import devices_in_use, get_device, is_dormant
@@ -54,7 +54,7 @@ class CuPyPoolMethods:
 
     def free_all_blocks(self, stream: Any = None) -> None:
         """Give back idle memory, or only one stream's. During a capture it does nothing."""
-        key = None if stream is None else key_of(stream.ptr or binding.default_stream())
+        key = None if stream is None else key_of(stream.ptr or streams.default_stream())
         index, pools = current_device(), self._pools()
         old_pools = None if self._state or stream is not None else self._allocator.old_pools
         if pools or (old_pools and any(device.index == index for device in devices_in_use())):

@@ -6,18 +6,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from typing import Any
 
 from .. import _core
-from .._clients.cupy import streams
-from .._clients.cupy.binding import default_stream
+from .._clients import torch_graphs
+from .._clients.cupy import graphs, streams
 from .._cuda import driver
 from .._cuda.cupy import cupy
-from .._cuda.events import Event
-from .._cuda.streams import Place, capture_on, key_of
+from .._cuda.streams import capture_on, key_of
 from .._device import captures
 from .._device.captures import Capture
 from .._device.device import get_device
-from .._graphs import capturing, pausing
 from .._pools.graph_memory import GraphMemory
-from .attachment import attached
 from .installation import installed, warn_if_displaced
 from .named_pools import Pool, mempool
 
@@ -31,23 +28,14 @@ class Graph:
 
     _capture: Capture | None = None  # for the destructor, should the constructor be interrupted
 
-    def __init__(self, capture: Capture, shared: GraphMemory | None) -> None:
+    def __init__(self, capture: Capture) -> None:
         self._graph: Any = None
         self._capture = capture
-        self._shared = shared
         self._unusable = "the graph is still being captured"
 
     def launch(self, stream: Any = None) -> None:
         """Queue it on a stream, by default the current one."""
-        graph = self._require_ready()
-        if pausing.halted:
-            pausing.require_running(self._require_capture().pool_ids)
-        stream = cupy.cuda.get_current_stream() if stream is None else stream
-        if self._shared:
-            place = Place(streams.device_of(stream).index, key_of(stream.ptr or default_stream()))
-            self._shared.launch_in_turn(lambda: graph.launch(stream), place)
-        else:
-            graph.launch(stream)
+        self._require_ready().launch(stream)
 
     def upload(self, stream: Any = None) -> None:
         self._require_ready().upload(stream)
@@ -131,14 +119,18 @@ def _mode_number(mode: object) -> int:
 @contextmanager
 def _capturing(stream: Any, pool: Pool | None, mode: int) -> Iterator[Graph]:
     installed("capture()")
-    stream = _stream_after_current() if stream is None else stream
-    with stream, pool or nullcontext(), _current_in_torch(stream):
+    stream, follows = _new_stream() if stream is None else (stream, None)
+    in_torch = torch_graphs.stream_context(
+        streams.device_of(stream).index, stream.ptr or streams.default_stream()
+    )
+    with stream, pool or nullcontext(), in_torch:
         someone_elses = capture_on(key_of(stream.ptr))  # which makes beginning fail, and must go on
         graph = None
         try:
-            stream.begin_capture(mode)
+            with graphs.following(follows):
+                stream.begin_capture(mode)
             graph = _new_graph(stream, pool)
-            if "torch" in attached:
+            if "torch" in sys.modules:
                 graph.keep(stream)  # Autograd remembers the handle.
             yield graph
             with driver.relaxed():
@@ -152,25 +144,11 @@ def _capturing(stream: Any, pool: Pool | None, mode: int) -> Iterator[Graph]:
             raise
 
 
-def _current_in_torch(stream: Any) -> AbstractContextManager[None]:
-    """Or else its operations would run at once, on a stream of its own."""
-    if "torch" not in attached:
-        return nullcontext()
-    from .._clients.torch.streams import using
-
-    return using(streams.device_of(stream).index, stream.ptr or default_stream())
-
-
-def _stream_after_current() -> Any:
+def _new_stream() -> tuple[Any, int]:
+    """Return it with the key of the stream that it is to follow."""
     place = streams.report_current()
-    device = get_device(place.device)
-    capturing.make_cache_adoptable(device, place.stream)
-    with device.locked():
-        stream = cupy.cuda.Stream(non_blocking=True)
-        # Waiting for a capturing stream would join its capture.
-        if not (place.capture if place.stream else device.capture_is_open()):
-            Event(device.index, place.stream).precede(stream.ptr)
-    return stream
+    with get_device(place.device).locked():
+        return cupy.cuda.Stream(non_blocking=True), place.stream
 
 
 def _new_graph(stream: Any, pool: Pool | None) -> Graph:
@@ -179,5 +157,7 @@ def _new_graph(stream: Any, pool: Pool | None) -> Graph:
         capture = captures.on_stream(device.index, key_of(stream.ptr))
         if capture is None:
             raise RuntimeError("the capture was invalidated as it began")
-        shared = pool._state.shared_graphs.setdefault(device.index, GraphMemory()) if pool else None
-        return Graph(capture, shared and shared.admit(capture))
+        if pool:
+            shared = pool._state.shared_graphs
+            shared.setdefault(device.index, GraphMemory(is_shared=True)).admit(capture)
+        return Graph(capture)

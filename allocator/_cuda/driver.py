@@ -19,7 +19,8 @@ _ENTRY_POINTS = (
     *("cuDevicePrimaryCtxGetState", "cuEventCreate", "cuEventRecord", "cuEventQuery"),
     *("cuStreamQuery", "cuStreamGetFlags", "cuGraphGetNodes", "cuGraphNodeGetType"),
     *("cuGraphKernelNodeGetParams", "cuGraphMemcpyNodeGetParams", "cuGraphMemsetNodeGetParams"),
-    *("cuGraphChildGraphNodeGetGraph", "cuFuncGetParamInfo", "cuKernelGetParamInfo"),
+    *("cuGraphChildGraphNodeGetGraph", "cuUserObjectCreate", "cuGraphRetainUserObject"),
+    *("cuFuncGetParamInfo", "cuKernelGetParamInfo"),
 )
 _EXPORTED = _ENTRY_POINTS[:3]
 _API_VERSION = 12000
@@ -114,3 +115,19 @@ def free_bytes() -> int:
 
 def synchronize() -> None:
     call(bindings.cuCtxSynchronize)
+
+
+def wait_by_freeing(on_device: bool) -> None:
+    """Wait for every stream as a free does, which unlike a synchronise spares their captures."""
+    held: list[Callable[[], object]] = []
+
+    def allocate() -> None:
+        status, address = bindings.cuMemAlloc(1) if on_device else (OUT_OF_MEMORY, 0)
+        if status == OUT_OF_MEMORY:
+            address = call(bindings.cuMemHostAlloc, 1, 0)
+            held.append(functools.partial(call, bindings.cuMemFreeHost, address))
+        else:
+            check(status)
+            held.append(functools.partial(call, bindings.cuMemFree, address))
+
+    _core.run_and_settle(allocate, lambda: [free() for free in held])

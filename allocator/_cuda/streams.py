@@ -11,7 +11,8 @@ PER_THREAD = 2
 # Keys that no stream has, and the device of pinned memory, as in csrc/runtime/driver.h
 NO_STREAM, ANY_STREAM, HOST = 1, 2, -1
 
-_NO_DESTRUCTOR_SYNC = 1
+_NON_BLOCKING = 1
+_RELAXED = 2
 
 
 class Place(NamedTuple):
@@ -51,23 +52,25 @@ def current_streams(thread: int | None = None) -> dict[int, int]:
     return dict(_core.current_streams(thread or _core.thread_serial()) or ())
 
 
-def capture_on(key: int) -> int:
-    """The stream's capture as a place numbers it: 0 for none, or CAPTURE_BROKEN."""
-    return _core.capture_info(handle_of(key))[0] if key else 0
+# The capture of the stream with a key, as a place numbers it: 0 for none, or CAPTURE_BROKEN
+capture_on = _core.capture_on
+
+
+def next_capture_key() -> int:
+    """Make an empty capture, and return its key."""
+    stream = call(bindings.cuStreamCreate, _NON_BLOCKING)
+    keys = []
+
+    def begin() -> None:
+        call(bindings.cuStreamBeginCapture, stream, bindings.CUstreamCaptureMode(_RELAXED))
+        keys.append(capture_on(int(stream)))
+
+    _core.run_and_settle(begin, lambda: abort_capture(int(stream)))
+    call(bindings.cuStreamDestroy, stream)
+    return keys[0]
 
 
 def abort_capture(key: int) -> None:
     status, graph = bindings.cuStreamEndCapture(handle_of(key))
     if not status:  # Otherwise it is broken already, or another thread's.
         bindings.cuGraphDestroy(graph)
-
-
-def watch_graph(key: int) -> None:
-    """Have `_core.collect_gone_graphs` tell when the graph being captured, its copies and its
-    launches are gone."""
-    capture, graph = _core.capture_info(handle_of(key), True)
-    token, destructor = _core.graph_token(capture)
-    user_object = call(
-        bindings.cuUserObjectCreate, token, bindings.CUhostFn(destructor), 1, _NO_DESTRUCTOR_SYNC
-    )
-    call(bindings.cuGraphRetainUserObject, graph, user_object, 1, 1)  # which takes the reference

@@ -4,36 +4,48 @@ Destructors find captures too, so nothing here needs a lock unless it says so. W
 open is kept by the C runtime.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from .. import _core
-from .._cuda import driver
-from .._cuda.streams import Place, capture_on, handle_of, watch_graph
+from .._cuda.streams import Place, capture_on, handle_of
+from . import unmet
 
-# Each gives what a client must keep alive for any graph that the calling thread captures.
-keep_sources: list[Callable[[], Sequence[object]]] = []
+# Each has a graph that the calling thread captures keep what its client needs.
+keepers: list[Callable[["Capture"], object]] = []
+# Each is told whenever another library's capture is met.
+on_external: list[Callable[[], object]] = []
+# Each runs whenever graphs are reaped, for a client to let go of what they turn out not to need.
+on_reap: list[Callable[[], object]] = []
 
 _living: dict[int, "Capture"] = {}
+by_executable: dict[int, "Capture"] = {}
 _gone: set[int] = set()
 _closed: set[int] = set()  # since they were last reaped
 _asked_on: dict[tuple[int, int], int] = {}  # by thread and device; see `asking_at`
 
 
 class Capture:
+    external = True  # Another library began it, so its end may pass unseen.
+    has_ended = False  # for certain
+    launches_are_seen = False  # They go through a client, which can put them in order.
+    # The busy stream whose cache it may use, since its launches will follow that stream's work
+    follows: Place | None = None
+    wants_scans = False  # before its end
+    executable = 0  # the handle by which its client knows the finished graph
+
     def __init__(self, place: Place) -> None:
         self.place = place
         self.device, self.stream, self.key = place
-        self.external = True  # another library began it, so its end will pass unseen
+        self.home = self.stream  # the stream whose work it follows, on which its warm-up ran
         self.uses = _core.GraphUses(self.key)
-        self.wants_scans = False  # before its end
         self.allocated_in: set[int] = set()  # the ids of pools
         self.kept: dict[int, object] = {}
         self.on_close: list[Callable[[], object]] = []
         self.on_gone: list[Callable[[], object]] = []
         self._thread = _core.thread_serial()
-        with driver.relaxed():
-            watch_graph(place.stream)
+        _core.watch_graph(handle_of(self.stream))
+        unmet.note_met(self.key)
 
     @property
     def gone(self) -> bool:
@@ -50,7 +62,7 @@ class Capture:
 
     @property
     def pool_ids(self) -> set[int]:
-        """Return the ids of the pools whose memory the graph is known to use."""
+        """Return the ids of the pools whose memory the graph may use."""
         return self.allocated_in.union(*self.uses.pool_ids())
 
     def scan(self, stream: int, *, thorough: bool = True) -> bool:
@@ -60,6 +72,13 @@ class Capture:
         """
         return self.uses.scan(handle_of(stream), thorough, self.external)
 
+    def decide_now(self) -> None:
+        """Let go of the dropped arrays that it has not used, rather than fail a request."""
+        if self.on_this_thread and (self.stream < 0 or _core.is_tracked(self.stream)):
+            self.uses.scan(handle_of(self.stream), True, True)
+        elif self.launches_are_seen and _core.is_tracked(self.stream):
+            self.uses.scan_from_outside(self.stream)
+
     def ask_for_scans(self) -> None:
         """Have its threads scan it whenever they free or miss."""
         self.wants_scans = True
@@ -68,48 +87,50 @@ class Capture:
     def keep(self, *objects: object) -> None:
         self.kept.update(zip(map(id, objects), objects, strict=True))
 
-    def _keep_for_clients(self) -> None:
-        for source in keep_sources:
-            if objects := source():
-                self.keep(*objects)
-
     def open_here(self) -> None:
         """From now on, what any thread frees waits for a scan."""
-        if not self.on_this_thread:
-            self._keep_for_clients()
-            self._thread = _core.thread_serial()
-            self.uses.reopen()
-            _core.set_capture_open(self.place, True)
-            if self.external:
-                self.ask_for_scans()
+        thread = _core.thread_serial()
+        if (self.key, thread) in _core.open_captures():
+            return
+        for keep_for_client in keepers:
+            keep_for_client(self)
+        self._thread = thread
+        self.uses.reopen()
+        _core.set_capture_open(self.place, True)
+        if self.external:
+            self.ask_for_scans()
+            for listener in on_external:
+                listener()
 
     def close(self, *, failed: bool = False, scanned: bool = False) -> None:
         """Unless it was `scanned` to its end, any block that is live now may be in use."""
         if failed:
             _gone.add(self.key)
-        if self.on_this_thread and not self.gone:
-            self._keep_for_clients()
+        elif scanned or (self.on_this_thread and not self.gone):
+            for keep_for_client in keepers:
+                keep_for_client(self)
         if self.on_close:
             _closed.add(self.key)
-        is_complete = self.uses.close(scanned)
+        self.has_ended |= scanned or failed or not self.external
+        self.uses.close(scanned)
         _core.set_capture_open(self.place, False)
-        if is_complete:
-            _core.forget_capture(self.key)
 
-    def release(self) -> list[object]:
-        """Once it is gone. Returns what it kept. Needs the device's lock."""
-        if self.is_open:
+    def release(self, discarded: list[object]) -> None:
+        """Once it is gone, add what it kept to the list. It needs the device's lock."""
+        if _core.open_captures() and self.is_open:
             self.close()
-        _run_once(self.on_close)
+        while self.on_close:
+            _run_last(self.on_close)
         _closed.discard(self.key)
-        _core.forget_capture(self.key)
         self.uses.release()
-        _run_once(self.on_gone)
-        kept = list(self.kept.values())
+        while self.on_gone:
+            _run_last(self.on_gone)
+        discarded += self.kept.values()
         self.kept.clear()
+        if by_executable.get(self.executable) is self:  # The handle may be another's by now.
+            del by_executable[self.executable]
         _living.pop(self.key, None)
         _gone.discard(self.key)
-        return kept
 
     def still_open(self) -> bool:
         """On another thread it needs the device's lock, which the capturing thread takes before it
@@ -182,34 +203,35 @@ def any_graph_lives() -> bool:
     return len(_living) > sum(key in _living for key in _gone.copy())
 
 
+def living() -> list[Capture]:
+    return [capture for capture in list(_living.values()) if not capture.gone]
+
+
 def any_closed_graph_lives() -> bool:
     return len(_living) > len(open_now())
 
 
-def reap(device: int) -> list[object]:
-    """Act on captures that have closed or gone, and return what they kept. Needs the lock."""
-    kept: list[object] = []
+def reap(device: int, discarded: list[object]) -> None:
+    """Act on captures that have closed or gone, and list what they kept. It needs the lock."""
+    for step in on_reap:
+        step()
     _core.collect_gone_graphs(_gone)
-    if not (_gone or _closed):
-        return kept
-    for key in sorted(_gone.copy() | _closed.copy()):
+    for key in sorted(_gone.union(_closed)) if _gone or _closed else ():
         capture = _living.get(key)
         if not capture:
             _gone.discard(key)
         elif capture.device != device:
             continue
-        elif capture.gone:
-            kept += capture.release()
+        elif key in _gone:
+            capture.release(discarded)
         elif not capture.is_open:
-            if not capture.external:
-                _run_once(capture.on_close)
+            while capture.on_close and not capture.external:
+                _run_last(capture.on_close)
             _closed.discard(key)
-    return kept
 
 
-def _run_once(steps: list[Callable[[], object]]) -> None:
+def _run_last(steps: list[Callable[[], object]]) -> None:
     """A step that is interrupted runs again next time, so each must bear repeating."""
-    while steps:
-        index = len(steps) - 1
-        steps[index]()
-        del steps[index]
+    index = len(steps) - 1
+    steps[index]()
+    del steps[index]

@@ -37,7 +37,7 @@ def process_frees() -> None:
             # A bare handle had to stay valid only until the free.
             _hold_for_stream(block, Place(*use), not (abandoned and isinstance(keeper, int)))
         block.release()
-    for capture in captures.open_now(_core.thread_serial()):
+    for capture in captures.open_now(_core.thread_serial()) if _core.open_captures() else ():
         if capture.wants_scans:
             device = get_device(capture.device)
             device.if_free(partial(device.scan, capture, thorough=False), 0)

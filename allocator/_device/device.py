@@ -34,6 +34,7 @@ class Device:
         self.no_new_captures = _core.Lock()
         # The thread of each request that is out of memory. New captures give way to them.
         self.recovering: dict[object, int] = {}
+        self.outlasting: set[int] = set()  # the captures that were open during a vain wait
         # Captures that a client is about to begin, or has begun without saying where. Each has a
         # ban on fences, which lasts as long as its entry.
         self.announced: dict[object, object] = {}
@@ -92,7 +93,7 @@ class Device:
         return not self.found & _core.FOUND_CAPTURE
 
     def reap(self) -> None:
-        self.discarded += captures.reap(self.index)
+        captures.reap(self.index, self.discarded)
 
     def scan(self, capture: captures.Capture, *, thorough: bool = True) -> None:
         """Scan a capture that is open on this thread, through a handle that is surely valid."""

@@ -16,11 +16,10 @@ class BlockFilter(NamedTuple):
     freed_by: int = ANY_TIME
     lends: bool = True
     exported: bool = False
-    graph_referenced: bool = False
     unmapped: bool = False
 
 
 NOTHING = BlockFilter()
 PASSED = BlockFilter(_core.REACH_PASSED)
 FENCEABLE = BlockFilter(_core.REACH_FENCEABLE)
-ALL_CACHED = BlockFilter(_core.REACH_ALL, graph_referenced=True)
+ALL_CACHED = BlockFilter(_core.REACH_ALL)

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 from .. import _core
 from .._cuda import driver
 from .._cuda.streams import NO_STREAM, Place
-from . import captures
+from . import captures, unmet
 from .device import Backoff, Device, get_device
 
 # How long to wait for what usually takes no time, such as a peer or news that a graph is gone
@@ -80,13 +80,19 @@ def wait_for_own(device: Device, key: int, timeout: float) -> None:
 
 
 def outlast_captures(device: Device, timeout: float) -> bool:
-    """Whether a moment came with none open. The caller's own is not waited for."""
+    """Whether a moment came with none open. The caller's own is not waited for, and nor is one
+    that has outlasted a wait already."""
 
     def none_is_open() -> bool:
         with device.locked():
             return not device.capture_is_open()
 
-    return poll(none_is_open, 0 if _is_in_the_way(device) else timeout)
+    open_now = {capture.key for capture in captures.open_now()}
+    if _is_in_the_way(device) or open_now & device.outlasting:
+        timeout = 0
+    if not (has_ended := poll(none_is_open, timeout)) and timeout:
+        device.outlasting = open_now
+    return has_ended
 
 
 def ahead_of_captures(devices: Sequence[Device], recover: Callable[[], _Result]) -> _Result:
@@ -150,6 +156,18 @@ def _synchronize(device: Device) -> bool:
         epoch = 0 if device.capture_is_open() else _core.tick()
     if epoch:
         with driver.relaxed(device.index):
-            driver.synchronize()
+            if not all(each.has_ended for each in captures.living()) or unmet.may_be_open():
+                driver.wait_by_freeing(on_device=True)
+            else:
+                driver.synchronize()
         _core.note_sync(device.index, epoch)
     return bool(epoch)
+
+
+def finish_work_despite_capture(device: Device) -> None:
+    """The last resort of a request, and the same wait that CuPy's pool would make."""
+    epoch = _core.tick()
+    poll(lambda: not is_busy(device.index, epoch), None)
+    with driver.relaxed(device.index):
+        driver.wait_by_freeing(on_device=False)
+    _core.note_sync(device.index, epoch)

@@ -26,7 +26,7 @@ def _device() -> int:
 def _watch(stream: int) -> Callable[[], bool]:
     """Whether the graph that the stream is capturing is gone."""
     capture, gone = streams.capture_on(stream), set[int]()
-    streams.watch_graph(stream)
+    _core.watch_graph(stream)
 
     def is_gone() -> bool:
         _core.collect_gone_graphs(gone)

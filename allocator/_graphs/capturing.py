@@ -5,44 +5,63 @@ from typing import TypeVar
 
 from .. import _core
 from .._cuda import driver
+from .._cuda.events import Event
 from .._cuda.streams import Place, abort_capture, capture_on
 from .._device import captures, deferred, waiting
+from .._device.captures import Capture
 from .._device.device import Device
-from .._policy.release import crowds_out_a_capture
+from .._policy.release import crowds_out_a_capture, suits_a_capture
 from .._pools import contexts, registry
 from .._pools.budget import Budget
 from .._pools.device_pool import DevicePool
+from .._pools.graph_memory import lenders, memory_of
 from .._pools.pool import DEFAULT_POOL
 from .._slow_path.reclaim import HowHard, can_release_unasked, reclaim
 from .._slow_path.trim import trim
 from .._stores.extents import EVERYTHING
 
 _Result = TypeVar("_Result")
+_LITTLE_CACHE = 2 * _core.HEAP_PAGE
 
 
-def begin(device: Device, stream: int, begin_capture: Callable[[], _Result]) -> _Result:
+def begin(
+    device: Device, stream: int, begin_capture: Callable[[], object], follows: int | None = None
+) -> Capture | None:
+    """A client that will intercept the launches names the stream that the capture `follows`."""
+    index, home = device.index, stream if follows is None else follows
     deferred.process_frees()
-    waiting.give_way(device)
+    if device.recovering:
+        waiting.give_way(device)
     if _core.open_captures() and _cannot_afford_overlap(device):
         waiting.outlast_captures(device, waiting.DURING_CAPTURE)
-    make_cache_adoptable(device, stream)
+    is_busy = not _has_much_cache(device) or _make_cache_adoptable(device, home)
     with device.no_new_captures, device.lock:
+        if home != stream:
+            with driver.relaxed(index):
+                # Waiting for a capturing stream would join its capture.
+                if capture_on(home) if home else device.capture_is_open():
+                    home = stream
+                else:
+                    Event(index, home).precede(stream)
         try:
-            device.announced[begin_capture] = _core.ban_fences(device.index)
-            result = begin_capture()
+            device.announced[begin_capture] = _core.ban_fences(index)
+            begin_capture()
             try:
-                captures.at(Place(device.index, stream, capture_on(stream)), begun_here=True)
+                capture = captures.at(Place(index, stream, capture_on(stream)), begun_here=True)
             except BaseException:  # No capture may go on unprotected.
                 abort_capture(stream)
                 raise
         finally:
             device.announced.pop(begin_capture, None)
-        return result
+    if capture and follows is not None:
+        capture.launches_are_seen, capture.home = True, home
+        capture.follows = Place(index, home) if is_busy else None
+    return capture
 
 
 def end(
     device: Device, stream: int, end_capture: Callable[[], _Result], *, returns_graph: bool = True
-) -> _Result:
+) -> tuple[_Result, Capture | None]:
     """Unless it `returns_graph`, the client may have a graph to launch even if it raises."""
     deferred.process_frees()  # A client without the GIL leaves them queued.
     graph, was_capturing = None, capture_on(stream)
@@ -51,20 +70,32 @@ def end(
     ending = [current] if current else [c for c in captures.open_now() if c.place[:2] == here]
     scanned = bool(current and current.scan(stream))
     try:
-        return (graph := end_capture())
+        return (graph := end_capture()), current
     finally:
         if graph is not None or not capture_on(stream):
             for capture in ending:
                 # If instantiating fails, CuPy leaks the graph, whose user object then never ends.
-                lost = returns_graph or was_capturing == _core.CAPTURE_BROKEN
-                failed = graph is None and lost and bool(was_capturing) and not capture.external
+                lost = graph is None and (returns_graph or was_capturing == _core.CAPTURE_BROKEN)
+                failed = lost and bool(was_capturing) and not capture.external
                 capture.close(failed=failed, scanned=scanned)
+                if capture.allocated_in and capture.follows and not failed:
+                    with driver.relaxed(device.index):
+                        memory_of(capture).not_before = Event(device.index, stream)
             with device.lock:
-                device.reap()
+                captures.reap(device.index, device.discarded)
             if device.discarded or device.dropped:  # They were waiting for this moment.
                 with device.locked():
                     device.process_events()
             trim(device)
+
+
+def _has_much_cache(device: Device) -> bool:
+    """A little is not worth a fence. What graphs hold may be cache by the time one has passed."""
+    unused = 0
+    for allocator in registry.allocators():
+        if budget := allocator.budgets.get(device.index):
+            unused += budget.core.reserved - budget.core.allocated
+    return unused > _LITTLE_CACHE or bool(lenders or device.discarded or device.dropped)
 
 
 def _cannot_afford_overlap(device: Device) -> bool:
@@ -77,19 +108,16 @@ def _cannot_afford_overlap(device: Device) -> bool:
         return crowds_out_a_capture(stuck, min(driver.free_bytes(), *(b.room for b in budgets)))
 
 
-def make_cache_adoptable(device: Device, key: int) -> None:
+def _make_cache_adoptable(device: Device, key: int) -> bool:
     """A capture cannot fence, so do it now: warm-up and capture must not need twice the memory.
 
-    `key` is the stream whose work the capture follows.
+    `key` is the stream whose work the capture follows. Returns whether that may be unfinished.
     """
     with device.locked():
         device.process_events()
         budgets = registry.overall_budgets(device.index)
-        # What streams and other graphs hold may be cache by the time the fence has passed.
-        if all(budget.core.reserved == budget.core.allocated for budget in budgets):
-            return
         if capture_on(key) or not device.fence(key) or not (unfit := _unfit_cache(device, budgets)):
-            return
+            return bool(device.found)
         patience, epoch = min(pool.options.max_wait for pool in unfit), device.fenced_at
         only_own = patience and waiting.may_wait_for_own(device)
     if only_own:
@@ -102,10 +130,11 @@ def make_cache_adoptable(device: Device, key: int) -> None:
             if can_release_unasked(pool):
                 reclaim(pool, EVERYTHING, HowHard.UNASKED)
                 pool.start_over()
+        return bool(device.found)
 
 
 def _unfit_cache(device: Device, budgets: list[Budget]) -> list[DevicePool]:
-    """Where room is short, since the capture will not be able to release what it cannot use."""
+    """Where room is short, since releasing during the capture is a last resort."""
     if not (idle := sum([budget.core.idle for budget in budgets])):
         return []
     room = min(driver.free_bytes(), *[budget.room for budget in budgets])
@@ -114,17 +143,15 @@ def _unfit_cache(device: Device, budgets: list[Budget]) -> list[DevicePool]:
         for pool in registry.pools_on(device.index)
         if pool.core.idle
         and crowds_out_a_capture(idle, min(room, pool.room()))
-        and _may_release_cache(pool)
+        and _may_release_cache(pool, min(room, pool.room()))
     ]
 
 
-def _may_release_cache(pool: DevicePool) -> bool:
-    """The only cache that a capture can always use is its own pool's pages."""
+def _may_release_cache(pool: DevicePool, room: int) -> bool:
+    """The capture can use its own pool's pages, and the segments of a warm-up."""
     entered = contexts.of_caller()
     in_use_elsewhere = contexts.is_open(pool.routes) and pool.routes not in entered
     serves_capture = pool.routes is entered[0] if entered else pool.name == DEFAULT_POOL
-    return (
-        pool.releases_unasked
-        and not in_use_elsewhere
-        and (pool.store.release_waits or not serves_capture)
-    )
+    figures = pool.core.idle, pool.core.reserved, pool.core.floor, room
+    suits = not pool.store.release_waits or suits_a_capture(*figures)
+    return pool.releases_unasked and not in_use_elsewhere and not (serves_capture and suits)

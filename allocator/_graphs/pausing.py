@@ -5,8 +5,9 @@ every device in line with the flag. Copies run without the device's lock, so oth
 """
 
 import mmap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 from .. import _core
 from .._cuda import driver, staging
@@ -28,10 +29,30 @@ from .._stores.protocol import Plan
 halted: dict[int, str] = {}
 
 
-def require_running(pool_ids: Iterable[int]) -> None:
+class Client(Protocol):
+    """Each method is given a test of whether an address is the pool's, and bears repeating."""
+
+    def drop_caches(self, is_pools: Callable[[int], bool]) -> None:
+        """Drop what the library has cached in a pool that is about to be paused."""
+
+    def guard_arrays(self, name: str, is_pools: Callable[[int], bool], is_paused: bool) -> None:
+        """Have the pool's arrays raise when they are used, or no longer."""
+
+
+clients: list[Client] = []
+
+
+def require_running(capture: captures.Capture) -> None:
     """Refuse to launch a graph that uses a paused pool."""
-    for name in filter(None, map(halted.get, pool_ids)):
-        raise RuntimeError(f"the graph uses the pool {name!r}, which is paused; resume() it first")
+    for name in filter(None, map(halted.get, capture.pool_ids)):
+        uses = "uses" if capture.uses.is_complete else "could not be read to its end, and may use"
+        raise RuntimeError(
+            f"the graph {uses} the pool {name!r}, which is paused; resume() it first"
+        )
+
+
+def paused_array_error(name: str) -> RuntimeError:
+    return RuntimeError(f"the array is in the pool {name!r}, which is paused; resume() it first")
 
 
 def pause(allocator: Allocator, state: PoolState, keep: bool) -> None:
@@ -71,14 +92,11 @@ def _without_new_captures(indices: list[int], step: Callable[[], None]) -> None:
 
 
 def _whole(allocator: Allocator, state: PoolState, step: Callable[[], None]) -> None:
-    try:
-        step()
-    finally:
-        try:
-            _settle(allocator, state)
-        except BaseException:
-            _settle(allocator, state)
-            raise
+    _core.run_and_settle(step, partial(_settle, allocator, state))
+
+
+def _membership(state: PoolState) -> Callable[[int], bool]:
+    return lambda address: _core.pool_id_at(address) == state.id
 
 
 def _settle(allocator: Allocator, state: PoolState) -> None:
@@ -92,6 +110,10 @@ def _settle(allocator: Allocator, state: PoolState) -> None:
                 tidy(pool)
             else:
                 pool.backup, pool.frozen = {}, False
+    if state.is_guarded != state.is_paused:
+        for client in clients:
+            client.guard_arrays(state.name, _membership(state), state.is_paused)
+        state.is_guarded = state.is_paused
     if not state.is_paused:
         for budget in list(state.budgets.values()):  # also where nothing was left to map
             budget.core.set_paused(False)
@@ -121,6 +143,9 @@ def _save(allocator: Allocator, state: PoolState, keep: bool) -> None:
             with device.locked():
                 if device.capture_is_open():
                     raise _capture_error(state, device)
+    for client in clients:
+        client.drop_caches(_membership(state))
+    reap_everywhere()
     halted[state.id], state.is_halted = state.name, True
     for device in list(devices.values()):
         with device.lock:  # which also lets a request that is under way finish

@@ -10,6 +10,7 @@ _RARE = 0.1
 _NEGLIGIBLE_SHARE = 1 / 32
 _NEGLIGIBLE_BYTES = 16 * MiB
 _CAPTURE_GROWTH = 4
+_LEFT_BY_GRAPHS = 1 / 8
 _MOST_FREES_SKIPPED = 256
 _TOLERATED_WASTE = 8 * MiB
 # A lower ratio holds less memory for more driver time; see docs/benchmarks.md.
@@ -52,6 +53,21 @@ def is_negligible(size: int, reserved: int) -> bool:
 def crowds_out_a_capture(idle: int, room: int) -> bool:
     """Nothing can go back during a capture, and it may need several times what came before."""
     return idle * _CAPTURE_GROWTH > room
+
+
+def suits_a_capture(idle: int, reserved: int, floor: int, room: int) -> bool:
+    """Whether the cache is a warm-up's, and either whole or small beside the room. `floor` is what
+    CuPy's pool would hold, not counting graphs."""
+    slack = max(_NEGLIGIBLE_BYTES, floor * _NEGLIGIBLE_SHARE)
+    return idle <= floor + 2 * slack and floor <= max(reserved + slack, room)
+
+
+def leaves_too_little(request: int, room: int, capacity: int) -> bool:
+    """Whether a capture should share other graphs' temporaries rather than grow. What graphs take
+    never comes back, and the program's arrays and the driver need room too. A small request may
+    well be an output, which is better off apart."""
+    is_small = request <= room * _LEFT_BY_GRAPHS and room >= capacity * _LEFT_BY_GRAPHS / 4
+    return room - request < capacity * _LEFT_BY_GRAPHS and not is_small
 
 
 def frees_until_next_look(failed_looks: int) -> int:

@@ -1,15 +1,45 @@
 """The memory of one graph, or of all the graphs that were captured into the same pool."""
 
 import threading
-from collections.abc import Callable
 from functools import partial
+from typing import Any, NamedTuple
 
 from .. import _core
-from .._cuda import driver
 from .._cuda.events import Event
 from .._cuda.streams import Place
 from .._device.captures import Capture
+from .._device.ordering import Launch
 from .device_pool import DevicePool
+
+
+class LaunchOrder:
+    """Graphs that share temporaries must not run at the same time."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.ahead: list[Event | Launch] = []  # of the next launch
+
+
+class SharedTemporaries(LaunchOrder):
+    """The temporaries of graphs that did not fit apart, in one pool on one device."""
+
+    def __init__(self, pool: DevicePool) -> None:
+        super().__init__()
+        self.pool = pool
+        self.arenas: dict[int, _core.Arena] = {}  # by the key of the stream that they were made on
+        self.written: dict[GraphMemory, list[range]] = {}  # by each graph
+        self.borrowers: set[Place] = set()  # the streams that have put ordinary arrays there
+        self.is_launching = False
+        self.any_untracked = False
+        self.host_buffers: list[tuple[int, Any]] = []  # each after its size
+
+
+class Temporaries(NamedTuple):
+    """What a graph had freed by the end of its capture, on one stream."""
+
+    pool: DevicePool
+    stream: int
+    blocks: list[tuple[int, int, int]]  # as `Arena.free_blocks` gives them
 
 
 class GraphMemory:
@@ -20,21 +50,24 @@ class GraphMemory:
     memory becomes ordinary cache again.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_shared: bool = False) -> None:
+        self.orders: list[LaunchOrder] = [LaunchOrder()] if is_shared else []
+        self.temporaries: list[Temporaries] = []  # unless it is shared, or has lent them
+        self.not_before: Event | None = None  # the work on the cache that it took
+        self.last_launch: Event | Launch | None = None
+        self._is_shared = is_shared
         self._members: set[Capture] = set()
         self._open: dict[tuple[DevicePool, Place], _core.Arena] = {}
         self._spare: dict[DevicePool, _core.Arena] = {}
         # Where the spare memory goes in the end, if not to the pool's unowned cache
         self._heirs: dict[DevicePool, _core.Arena] = {}
         self._streams: set[int] = set()
-        self._any_untracked = False
-        self._launching = threading.RLock()
-        self._last_launch: Event | None = None
+        self.any_untracked = False
 
     def admit(self, capture: Capture) -> "GraphMemory":
         capture.on_gone.append(partial(self._leave, capture))
         self._members.add(capture)
-        return _memories.setdefault(capture, self)
+        return memories.setdefault(capture, self)
 
     def spare(self, pool: DevicePool) -> _core.Arena:
         if pool not in self._spare:
@@ -46,6 +79,9 @@ class GraphMemory:
             arena, spare = _core.Arena(pool.core, _core.ARENA_GRAPH, place), self.spare(pool)
 
             def close() -> None:
+                if not self._is_shared and (blocks := arena.free_blocks()):
+                    self.temporaries.append(Temporaries(pool, place.stream, blocks))
+                    lenders[capture] = self
                 arena.retire_into(spare)
                 pool.routes.route_capture(arena, False)
                 self._open.pop((pool, place), None)
@@ -62,35 +98,31 @@ class GraphMemory:
         on waiting for that stream. No fence comes before an external capture, so the stream's next
         one could use no other cache."""
         self._streams.add(place.stream)
-        self._any_untracked |= not _core.is_tracked(place.stream)
+        self.any_untracked |= not _core.is_tracked(place.stream)
         if len(self._streams) > 1:
             self._heirs.clear()
-        elif self._any_untracked or capture.external:
+        elif self.any_untracked or capture.external:
             self._heirs[pool] = pool.routes.arena(pool.core, place, True)
-
-    def launch_in_turn(self, launch: Callable[[], object], place: Place) -> None:
-        """Graphs that share temporaries must not run at the same time."""
-        with self._launching, driver.relaxed(place.device):
-            if self._last_launch:
-                self._last_launch.precede(place.stream)
-            launch()
-            self._last_launch = Event(place.device, place.stream)
 
     def _leave(self, capture: Capture) -> None:
         self._members.discard(capture)
-        _memories.pop(capture, None)
+        memories.pop(capture, None)
+        lenders.pop(capture, None)
         if self._members:
             return
         for pool, spare in self._spare.items():
-            spare.retire_into(self._heirs.get(pool) or pool.core.unowned(self._any_untracked))
+            spare.retire_into(self._heirs.get(pool) or pool.core.unowned(self.any_untracked))
         self._spare.clear()
         self._heirs.clear()
         self._streams.clear()
-        self._any_untracked = False
+        self.temporaries.clear()
+        self.last_launch = self.not_before = None
+        self.any_untracked = False
 
 
-_memories: dict[Capture, GraphMemory] = {}
+memories: dict[Capture, GraphMemory] = {}
+lenders: dict[Capture, GraphMemory] = {}  # those that have had temporaries
 
 
 def memory_of(capture: Capture) -> GraphMemory:
-    return _memories.get(capture) or GraphMemory().admit(capture)
+    return memories.get(capture) or GraphMemory().admit(capture)

@@ -26,6 +26,7 @@ class PoolState:
         self.pause_lock = _core.Lock()  # held while it is being paused or resumed
         self.is_paused = self.is_resuming = False
         self.is_halted = False  # paused, or on its way there or back
+        self.is_guarded = False  # Its arrays raise when they are used.
         self.public: object = None  # the Pool that users hold
         self.routes = _core.Routes()
         self.routes.share_streams = options.share_streams

@@ -66,7 +66,7 @@ def empty(
             return False
         for pool in pools:
             chosen = pool.store.idle(wanted)
-            reclaim(pool, EVERYTHING, HowHard.LAST_RESORT, PASSED, lambda _: chosen)  # noqa: B023
+            reclaim(pool, EVERYTHING, HowHard.ASKED, PASSED, lambda _: chosen)  # noqa: B023
             trim.tidy(pool)
             pool.start_over()
         if old_pools and must_wait:

@@ -147,7 +147,7 @@ class _Diagnosis:
         device_bytes = self.pool.overall.device_bytes
         self.held_by_others = max(0, device_bytes - self.free - self.overall["reserved_bytes"])
         # What no stream has taken yet, as in a reserve, is as good as the request's own.
-        own = FENCEABLE._replace(stream=request.place, lends=False, graph_referenced=True)
+        own = FENCEABLE._replace(stream=request.place, lends=False)
         cached = [_core.bytes_within(self.pool.core, each) for each in (ALL_CACHED, own)]
         self.on_other_streams = max(0, cached[0] - cached[1])
         has_limit = bool(self.pool.budget.limit or self.pool.overall.limit)
@@ -232,12 +232,12 @@ class _Diagnosis:
     def _capture(self) -> str:
         if not self.capture_open:
             return "none is open"
-        return "a CUDA graph capture is open, so nothing may be released or waited for"
+        return "a CUDA graph capture is open, so less can be released"
 
     def _skipped(self) -> str:
         if self.attempts.hopeless:
             return "skipped, since the request is larger than the limit or the device"
-        return "" if self.attempts.collected else "skipped because of the capture"
+        return ""
 
     def _callbacks(self) -> str:
         attempts = self.attempts
@@ -245,6 +245,8 @@ class _Diagnosis:
             return "off (none is registered)"
         if attempts.inside_callback:
             return "skipped, since this request comes from one"
+        if self.request.place.capture:
+            return "skipped, since their work would be captured"
         if attempts.collected and not attempts.callback_calls:
             return "skipped, since freeing in their pools would not help"
         raised = "".join(f"; one raised {error!r}" for error in attempts.callback_errors)

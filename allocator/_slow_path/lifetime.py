@@ -6,7 +6,8 @@ from typing import Any
 
 from .. import _core
 from .._cuda.streams import Place
-from .._device.device import devices, is_dormant
+from .._device import unmet
+from .._device.device import devices, devices_in_use, is_dormant
 from .._options import Options
 from .._pools import registry
 from .._pools.pool import DEFAULT_POOL, Allocator, PoolState
@@ -21,6 +22,9 @@ def open_allocator(raw: RawAllocator | None, options: Options) -> Allocator:
     allocator.default.routes.serve = partial(_serve, allocator, allocator.default)
     for device in list(devices.values()):
         device.forget_stalls()
+    for device in [] if registry.allocators() else devices_in_use()[:1]:
+        with device.locked():
+            unmet.start_counting()
     _reopen(allocator)
     return allocator
 

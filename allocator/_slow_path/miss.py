@@ -12,7 +12,7 @@ from .._pools import contexts
 from .._pools.pool import Allocator, PoolState
 from .._stores.extents import EVERYTHING, total
 from .._stores.protocol import Plan
-from . import explanation, recovery, reserve
+from . import explanation, recovery, reserve, temporaries
 from .reclaim import HowHard, can_release_unasked, reclaim
 from .request import GrowthHook, Request
 from .trim import trim
@@ -118,6 +118,8 @@ def _from_device(request: Request) -> _core.Block | None:
             raise explanation.fragmentation(request, figures)
     if request.rounded > recovery.most_possible(request):
         return None
+    if request.capture and (block := temporaries.borrow_if_room_is_short(request)):
+        return block
     plan = request.plan()
     if request.spare_until != ANY_TIME and not request.can_afford(plan.preferred):
         request.is_costly = True

@@ -67,7 +67,7 @@ def empty(pool: PinnedPool) -> None:
     if _finish_work(pool):
         with pool.lock, driver.relaxed():
             pool.discarded.clear()
-            reclaim(pool, EVERYTHING, HowHard.LAST_RESORT, ALL_CACHED)
+            reclaim(pool, EVERYTHING, HowHard.ASKED, ALL_CACHED)
             pool.core.start_over()
     if pool.closed and not pool.core.reserved and pool in registry.pinned_pools:
         registry.pinned_pools.remove(pool)

@@ -19,7 +19,6 @@ class HowHard(IntEnum):
     UNASKED = 0  # only what waits for nothing, as far as the last fence could see
     TRIMMING = 1  # the same, but another library's use of an exported array is no obstacle
     ASKED = 2  # The driver may wait for the device.
-    LAST_RESORT = 3  # also what a graph that could not be read may have been using
 
 
 def can_release_unasked(pool: Pool, how_hard: HowHard = HowHard.UNASKED) -> bool:
@@ -45,11 +44,11 @@ def reclaim(
     It needs the pool's lock. Where it was asked to, the caller has seen that no capture is open.
     """
     is_timed = how_hard < HowHard.ASKED and pool.store.release_waits
-    admitted, released = among._replace(graph_referenced=how_hard == HowHard.LAST_RESORT), 0
+    released = 0
     if goal <= 0 or (how_hard < HowHard.ASKED and not can_release_unasked(pool, how_hard)):
         return 0
     pool.store.tidy()  # A page goes back only once it has no address left.
-    chosen = list(choose(pool.store.idle(admitted, min(4 * goal, EVERYTHING))))
+    chosen = list(choose(pool.store.idle(among, min(4 * goal, EVERYTHING))))
     # A fence asks only streams in use, and a capture may have begun on a handle that was kept.
     unasked = pool.devices if chosen and how_hard < HowHard.ASKED else []
     if any(_core.any_stream_captures(device.index) for device in unasked):
@@ -58,7 +57,7 @@ def reclaim(
         if released >= goal or pool.frozen:
             break
         began = time.monotonic()
-        released += pool.store.release(extent, admitted) * extent.size
+        released += pool.store.release(extent, among) * extent.size
         took = time.monotonic() - began
         if is_timed and (pause := pause_after(took, extent.size, isinstance(pool, PinnedPool))):
             pool.core.count(_core.COUNT_WAITS)

@@ -1,9 +1,10 @@
 """Out of memory: every source in turn, searching the free lists again after each."""
 
 import gc
+import operator
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -18,6 +19,7 @@ from .._pools.pool import PoolState
 from .._sizes import round_up
 from .._stores.extents import EVERYTHING, find_fit, total
 from .._stores.protocol import Plan
+from . import temporaries
 from .reclaim import HowHard, finish_work_on, reap_everywhere, reclaim
 from .request import Request
 
@@ -76,25 +78,15 @@ def _recover(request: Request, attempts: Attempts) -> _core.Block | None:
         if attempts.hopeless:
             return _from_any_cache(request, last_resort=True)
 
-    if not waiting.outlast_captures(device, 0):
-        with device.locked():
-            if block := _despite_capture(request):
-                return block
-        with request.waiting():
-            if not waiting.outlast_captures(
-                device, 0 if request.place.capture else waiting.DURING_CAPTURE
-            ):
-                attempts.capture_open = True
-                return _within_capture(request)
-
     if block := _make_room(request, attempts):
         return block
+    for graph in captures.living():
+        graph.uses.drop_neighbours()
     attempts.collected = True
-    gc.collect()
-    gc.collect()  # for what the first pass's finalizers let go of
-    block = _make_room(request, attempts) or _call_back(request, attempts)
-    attempts.capture_open = block is None and not waiting.outlast_captures(device, 0)
-    return block
+    with driver.relaxed():  # What their finalizers destroy must not break a capture.
+        gc.collect()
+        gc.collect()  # for what the first pass's finalizers let go of
+    return _make_room(request, attempts) or _call_back(request, attempts)
 
 
 def _from_any_cache(request: Request, *, last_resort: bool = False) -> _core.Block | None:
@@ -123,75 +115,112 @@ def _await(
     return block
 
 
+def _make_room(request: Request, attempts: Attempts) -> _core.Block | None:
+    device = request.device
+    for _ in range(_WAITS):
+        attempts.capture_open = not waiting.outlast_captures(device, 0)
+        if attempts.capture_open:
+            with device.locked():
+                if block := _despite_capture(request):
+                    return block
+            with request.waiting():
+                patience = 0 if request.place.capture else waiting.DURING_CAPTURE
+                if not waiting.outlast_captures(device, patience):
+                    return _within_capture(request, attempts)
+        with device.locked():
+            if block := _attempt(request, attempts, waited=False):
+                return block
+            if device.capture_is_open():  # It has only just begun.
+                continue
+            is_worth_waiting = _waiting_could_help(request)
+        if not request.purpose and (block := temporaries.borrow_for_array(request)):
+            return block
+        if not is_worth_waiting:
+            break
+        if block := _wait_for_room(request, attempts):
+            return block
+    return None
+
+
+def _attempt(request: Request, attempts: Attempts, *, waited: bool) -> _core.Block | None:
+    """It is first made without waiting for the device, which may be waiting for this thread."""
+    request.device.process_events()
+    request.fence()
+    # Splitting a segment that is much too large could pin it, but is better than a stall.
+    return (
+        request.take(request.usable(), limit_waste=True)
+        or (_from_any_cache(request) if request.device.found else None)
+        or request.grow()
+        or (None if request.device.capture_is_open() else _release(request, attempts, waited))
+        or _from_any_cache(request)
+    )
+
+
+def _wait_for_room(request: Request, attempts: Attempts) -> _core.Block | None:
+    device = request.device
+
+    def drained() -> bool:
+        streams = waiting.unfinished(device.index, _core.HEAP_NEVER)
+        return device.reentered or not any(each.holds and each.marks for each in streams)
+
+    with request.waiting():
+        any_pending = any(pool.core.pending for pool in _donors(request))
+        if any_pending and (block := _await(request, request.take, None, drained)):
+            return block
+        finish_work_on(device, _donors(request), for_peers=0)
+    with device.locked():
+        return _attempt(request, attempts, waited=True)
+
+
 def _despite_capture(request: Request, last_resort: bool = False) -> _core.Block | None:
     """Try only the steps that free, fence and synchronise nothing."""
     return (
         _from_any_cache(request, last_resort=last_resort)
         or request.adopt(request.usable(last_resort), request.siblings(), EVERYTHING)
         or request.grow(last_resort=last_resort)
+        or temporaries.borrow(request)
     )
 
 
-def _within_capture(request: Request) -> _core.Block | None:
-    attempt, work = partial(_despite_capture, request), (request.device.index, _core.tick())
-    block = _await(request, attempt, waiting.DURING_CAPTURE, lambda: not waiting.is_busy(*work))
-    # The driver may say that a graph is gone a moment after it has been destroyed.
-    if not block and captures.any_closed_graph_lives():
-        block = _await(request, attempt, waiting.BRIEFLY)
-    with request.device.locked():
-        return block or _despite_capture(request, last_resort=True)
-
-
-def _make_room(request: Request, attempts: Attempts) -> _core.Block | None:
-    """First without waiting for the device, since its work may be waiting for this thread."""
+def _within_capture(request: Request, attempts: Attempts) -> _core.Block | None:
     device = request.device
-
-    def attempt(waited: bool) -> _core.Block | None:
-        device.process_events()
-        request.fence()
-        # Splitting a segment that is much too large could pin it, but is better than a stall.
-        return (
-            request.take(request.usable(), limit_waste=True)
-            or (_from_any_cache(request) if device.found else None)
-            or _grow_by_releasing(request, attempts, waited)
-            or _from_any_cache(request)
-        )
-
-    def drained() -> bool:
-        streams = waiting.unfinished(device.index, _core.HEAP_NEVER)
-        return device.reentered or not any(each.holds and each.marks for each in streams)
-
-    for _ in range(_WAITS):
-        with device.locked():
-            if block := attempt(False):
-                return block
-            if not _waiting_could_help(request):
-                break
-            any_pending = any(pool.core.pending for pool in _donors(request))
-        with request.waiting():
-            if any_pending and (block := _await(request, request.take, None, drained)):
-                return block
-            can_release = waiting.outlast_captures(device, waiting.DURING_CAPTURE)
-            finish_work_on(device, _donors(request), for_peers=0)
-        with device.locked():
-            block = attempt(True) or _from_any_cache(request, last_resort=True)
-        if block or not can_release:
+    attempt, work = partial(_despite_capture, request), (device.index, _core.tick())
+    with device.locked():
+        for capture in captures.open_now():
+            capture.decide_now()
+    patience = 0 if attempts.collected else waiting.DURING_CAPTURE
+    block = _await(request, attempt, patience, lambda: not waiting.is_busy(*work))
+    # The driver may say that a graph is gone a moment after it has been destroyed.
+    if not block and captures.any_closed_graph_lives() and not attempts.collected:
+        block = _await(request, attempt, waiting.BRIEFLY)
+    with device.locked():
+        if block := block or _despite_capture(request, last_resort=True):
             return block
-    return None
+        # CuPy's pool frees its cache during a capture too. A thread in relaxed mode may.
+        spared = [pool for pool in _donors(request) if not pool.options.release_before_grow]
+        if device.reentered or not _waiting_could_help(request, spared):
+            return None
+    if request.place.capture and waiting.is_busy(*work):  # It may be waiting for this thread.
+        return None
+    waiting.finish_work_despite_capture(device)
+    with device.locked():
+        return _despite_capture(request) or _release(request, attempts, True, spared)
 
 
-def _donors(request: Request) -> list[DevicePool]:
+def _donors(request: Request, spared: Sequence[DevicePool] = ()) -> list[DevicePool]:
     """The pools whose idle memory could make room, the request's own first."""
     everyone = request.pool, *request.siblings(), *registry.pools_on(request.device.index)
-    return list(dict.fromkeys(everyone))
+    return [pool for pool in dict.fromkeys(everyone) if pool not in spared]
 
 
-def _releasing_could_help(request: Request, plan: Plan, admitted: BlockFilter) -> bool:
+def _releasing_could_help(
+    request: Request, plan: Plan, admitted: BlockFilter, spared: Sequence[DevicePool]
+) -> bool:
     """If not, nothing is released, and the failure leaves the allocator as it was."""
     own, old_pools = request.pool, request.allocator.old_pools
-    idle = {pool: plan.spares(pool.store.idle(admitted)) for pool in _donors(request)}
+    idle = {pool: plan.spares(pool.store.idle(admitted)) for pool in _donors(request, spared)}
     ours = sum(total(idle[pool]) for pool in idle if pool.overall is own.overall)
-    if plan.least > min(own.budget.room + total(idle[own]), own.overall.room + ours):
+    if plan.least > min(own.budget.room + total(idle.get(own, [])), own.overall.room + ours):
         return False
     # Freeing an allocation can return more than its size, up to a whole page.
     gain = sum(round_up(extent.size, _core.HEAP_PAGE) for each in idle.values() for extent in each)
@@ -201,7 +230,7 @@ def _releasing_could_help(request: Request, plan: Plan, admitted: BlockFilter) -
     return gain > 0 and (not own.store.is_native or plan.least <= most_free)
 
 
-def _waiting_could_help(request: Request) -> bool:
+def _waiting_could_help(request: Request, spared: Sequence[DevicePool] = ()) -> bool:
     own = request.pool
     eventually = request.usable(last_resort=True)._replace(
         reach=_core.REACH_ALL if request.usable().lends else _core.REACH_STREAM
@@ -217,32 +246,29 @@ def _waiting_could_help(request: Request) -> bool:
             if not request.purpose
         )
         or plan.least < request.plan().least  # It could build on pages where they lie.
-        or _releasing_could_help(request, plan, ALL_CACHED)
+        or _releasing_could_help(request, plan, ALL_CACHED, spared)
     )
 
 
-def _grow_by_releasing(request: Request, attempts: Attempts, waited: bool) -> _core.Block | None:
-    """Release just enough; then everything; and last, what a graph may have been reading."""
+def _release(
+    request: Request, attempts: Attempts, waited: bool, spared: Sequence[DevicePool] = ()
+) -> _core.Block | None:
+    """Release just enough, and after a wait everything."""
     device, own = request.device, request.pool
-    if (block := request.grow()) or device.capture_is_open():
-        return block
-    steps = [(False, False), (True, False), (True, True)] if waited else [(False, False)]
-    for everything, last_resort in steps:
-        quiet = PASSED._replace(graph_referenced=last_resort)
-        plan = request.plan(request.usable(last_resort))
-        could_help = _releasing_could_help(request, plan, quiet)
-        if own.options.fail_on_cache_limit_hit and could_help:
+    for everything in (False, True) if waited else (False,):
+        if not _releasing_could_help(request, plan := request.plan(), PASSED, spared):
+            return None
+        if own.options.fail_on_cache_limit_hit:
             raise CacheInTheWay
-        if could_help and waited and request.allocator.old_pools:
+        if waited and request.allocator.old_pools:
             request.allocator.old_pools.empty(device.index)
-        for pool in _donors(request) if could_help else []:
+        for pool in _donors(request, spared):
             # Another allocator's memory does not count toward this one's limit.
             related = pool.overall is own.overall
             goal = shortfall(request, plan) if related else plan.least - driver.free_bytes()
-            how_hard = HowHard.LAST_RESORT if last_resort else HowHard.ASKED
             goal = EVERYTHING if everything else goal
-            attempts.released_bytes += reclaim(pool, goal, how_hard, PASSED, plan.spares)
-        if (could_help or last_resort) and (block := request.grow(last_resort=last_resort)):
+            attempts.released_bytes += reclaim(pool, goal, HowHard.ASKED, PASSED, plan.spares)
+        if block := request.grow():
             return block
     return None
 
@@ -251,32 +277,34 @@ def _call_back(request: Request, attempts: Attempts) -> _core.Block | None:
     """Once each, and then for as long as they set records for memory freed, so it must end."""
     callbacks = list(request.allocator.oom_callbacks.values())
     attempts.inside_callback = getattr(_this_thread, "calling_back", False)
-    if attempts.inside_callback:
+    if attempts.inside_callback or request.place.capture:  # Their work would be captured.
         return None
-    least_allocated, most_free = _usage(request)
+    freed = most_freed = 0
     while callbacks:
-        allocated, free = least_allocated, most_free
         for callback in callbacks.copy():
             if callback.frees_in and not _freeing_could_help(request, callback.frees_in):
                 continue
             attempts.callback_calls += 1
+            before = _room_made(request)
             try:
                 _this_thread.calling_back = True
-                callback.call()
+                with driver.relaxed():
+                    callback.call()
             except Exception as error:
                 attempts.callback_errors.append(error)
                 callbacks.remove(callback)
             finally:
                 _this_thread.calling_back = False
-            allocated, free = _usage(request)
+            changes = list(map(operator.sub, _room_made(request), before))
+            freed += max(changes) or min(changes)
             request.pool.core.count(_core.COUNT_RETRIES)
             if block := _make_room(request, attempts):
                 for raised in attempts.callback_errors:
                     warnings.warn(f"an on_oom callback raised {raised!r}", RuntimeWarning, 2)
                 return block
-        if allocated >= least_allocated and free <= most_free:
+        if freed <= most_freed:
             break
-        least_allocated, most_free = min(least_allocated, allocated), max(most_free, free)
+        most_freed = freed
     return None
 
 
@@ -288,12 +316,13 @@ def _freeing_could_help(request: Request, state: PoolState) -> bool:
             return bool(own.core.in_use or own.core.paused_bytes)
         if not (pool and pool.core.in_use and pool.core.reserved > pool.core.reserve):
             return False
-        plan = request.plan(request.usable(last_resort=True))
+        plan = request.plan()
         return plan.least <= own.budget.room + total(plan.spares(own.store.idle(ALL_CACHED)))
 
 
-def _usage(request: Request) -> tuple[int, int]:
-    """Our live bytes, and the device's bytes that nobody else holds."""
+def _room_made(request: Request) -> tuple[int, int, int]:
+    """Three figures that rise as memory is freed: by this thread, which shows even if others take
+    the room at once; by any thread; and by other libraries."""
     core = request.pool.overall.core
     with driver.relaxed(request.device.index):
-        return core.allocated, driver.free_bytes() + core.reserved
+        return _core.net_freed(), -core.allocated, driver.free_bytes() + core.reserved

@@ -104,16 +104,16 @@ class Request:
 
     def usable(self, last_resort: bool = False) -> BlockFilter:
         """What may be given to this request where it lies. A graph can be launched on any stream,
-        so a capture follows no earlier work, unless it would otherwise fail."""
+        so a capture follows no earlier work, unless its launches will, or it would fail."""
         also, lends = None, bool(self.capture) or self.pool.options.share_streams
         if self.capture and self.capture.external:
             also = self.pool.routes.arena(self.pool.core, self.place, True)
         elif self.capture:
             also = memory_of(self.capture).spare(self.pool)
         stream = PASSED.stream if self.place.capture and not last_resort else self.place
-        return BlockFilter(
-            _core.REACH_PASSED, stream, also=also, lends=lends, graph_referenced=last_resort
-        )
+        if self.capture and self.capture.place == self.place and self.capture.follows:
+            stream = self.capture.follows
+        return BlockFilter(_core.REACH_PASSED, stream, also=also, lends=lends)
 
     def take(
         self, usable: BlockFilter = NOTHING, *, limit_waste: bool = False, large: bool | None = None

@@ -28,11 +28,7 @@ def trim(device: Device, *, just_found_busy: bool = False) -> None:
 
 def tidy(pool: DevicePool) -> bool:
     """Free its empty ranges. If it is paused, first forget the extents of arrays freed since."""
-    for extent in (
-        extents_in(pool.core, ALL_CACHED._replace(graph_referenced=False))
-        if pool.core.paused
-        else []
-    ):
+    for extent in extents_in(pool.core, ALL_CACHED) if pool.core.paused else []:
         if not pool.frozen and pool.store.release(extent, ALL_CACHED):
             pool.backup.pop(extent.address, None)
     return pool.store.tidy(thoroughly=True)
@@ -67,9 +63,10 @@ def _surplus(pool: DevicePool) -> int:
 
 
 def _overdue(allocator: Allocator, overall: Budget, device: int) -> list[DevicePool]:
-    if overall.closed or _is_over(overall):
+    if overall.closed or (overall.max_cache != UNLIMITED and _is_over(overall)):
         return allocator.pools_on(device)
-    watched = list(allocator.watched(device))
+    if not (watched := list(allocator.watched(device))):
+        return []
     return [pool for pool in watched if _is_over(pool.budget) or _surplus(pool) or _is_spent(pool)]
 
 

@@ -35,6 +35,7 @@ class Outcome:
     peak_bytes: int = 0
     pinned_bytes: int = 0
     wrong_bytes: int = 0
+    failed: bool = False  # for want of memory
     stalls: int = 0  # allocations that waited for more than their own stream
 
 

@@ -1,4 +1,4 @@
-/* The layout of CuPy's objects, and the shortcuts to its current device and stream.
+/* The layout of CuPy's objects, and the shortcuts to its current device, stream and allocator.
  *
  * Filling CuPy's objects directly and calling its C functions is what makes a hit fast. None of
  * that is promised to last. `cupy_bind` checks the layout and the functions, and if either differs

@@ -100,3 +100,28 @@ void heap_visit_addresses(const Heap *heap, const uint64_t *ascending, size_t co
     if (count)
         visit_subtree(heap->by_address, ascending, ascending + count, visit, context);
 }
+
+bool heap_has_address(const Heap *heap, uint64_t address)
+{
+    const Segment *segment = heap->by_address;
+
+    while (segment && address - segment->address >= segment->size) {
+        const Segment *lesser = segment->child[LESSER];
+        segment = lesser && lesser->subtree_end > address ? lesser : segment->child[GREATER];
+    }
+    return segment;
+}
+
+static void visit_blocks(const Segment *segment, void (*visit)(Block *, void *), void *context)
+{
+    for (; segment; segment = segment->child[GREATER]) {
+        visit_blocks(segment->child[LESSER], visit, context);
+        for (Block *block = segment->first; block; block = block->next)
+            visit(block, context);
+    }
+}
+
+void heap_visit_blocks(const Heap *heap, void (*visit)(Block *, void *), void *context)
+{
+    visit_blocks(heap->by_address, visit, context);
+}

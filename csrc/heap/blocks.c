@@ -68,7 +68,7 @@ serve(Heap *heap, Arena *arena, Block *block, FreeList *list, uint64_t requested
     if (block->size > size)
         freelist_insert(list, block_split(heap, block, size));
 
-    if (!in_use && !block_graph_referenced(heap, block))
+    if (!in_use)
         block->born = heap->now;
     block->born = MIN(block->born, heap->now);
     block->exported &= in_use;
@@ -135,8 +135,6 @@ HeapStatus heap_take_at(Heap *heap, Arena *arena, Segment *segment, uint64_t off
 static inline void end_use(Heap *heap, Block *block)
 {
     block->freed_at = heap->now;
-    block->met_graph =
-        UNLIKELY(heap->graph_count) && heap_search_graph_ends(heap, block->born, heap->now);
     for (Account *account = block->segment->account; account; account = account->parent) {
         account->totals.requested -= block->requested;
         account->totals.live_blocks--;
@@ -188,18 +186,4 @@ void heap_move(Heap *heap, Block *block, Arena *arena)
     recount(block, block_use(block), arena->idle_use);
     block->exported = false;
     block_enlist(heap, block, arena);
-}
-
-bool heap_search_graph_ends(const Heap *heap, Epoch from, Epoch to)
-{
-    size_t low = 0, high = heap->graph_count;
-
-    while (low < high) {
-        size_t middle = low + (high - low) / 2;
-        if (heap->graph_ends[middle] < from)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low < heap->graph_count && heap->graph_ends[low] < to;
 }

@@ -71,7 +71,7 @@ HeapStatus page_add(Heap *heap, Extent *page, Segment *segment, Arena *arena, Ex
     Block *block = range_unlist(heap, segment, page->offset, page->size, arena);
     block->born = stamps.born;
     block->freed_at = stamps.freed_at;
-    block->exported = block->met_graph = false;
+    block->exported = false;
     block_enlist(heap, block, arena);
     return HEAP_OK;
 }

@@ -70,7 +70,6 @@ struct Block {
     uint32_t serial; /* the segment's, copied here to order blocks without a cache miss */
     uint8_t state;
     bool exported : 1;    /* The caller sets it. A merge keeps it, and a new use clears it. */
-    bool met_graph : 1;   /* One of the `graph_ends` fell within a use of it. */
     bool modelled : 1;    /* The caller sets it, and a new use clears it. */
     uint32_t graphs : 21; /* The caller counts the graphs that list it, which is 0 if it is free. */
     Arena *arena;
@@ -184,15 +183,12 @@ typedef struct {
     Segment *by_address;
     uint32_t next_serial;
     Epoch now;
-    Epoch *graph_ends; /* of captures that may use any live block, ascending; the caller's array */
-    size_t graph_count;
 } Heap;
 
 /* Which free blocks an operation may touch. */
 typedef struct BlockFilter {
     const Arena *own, *also; /* all of theirs; either may be NULL */
     bool (*admits)(const struct BlockFilter *, const Block *); /* for all other cache; or NULL */
-    bool graph_referenced; /* false leaves out what was in use at any of the `graph_ends` */
     bool unmapped;
     bool in_use; /* What it admits may still be in use, so a new use does not clear its stamps. */
 } BlockFilter;
@@ -343,6 +339,9 @@ void arena_release(Heap *, Arena *);
 /* Says whether a live arena that only its account keeps has no block, free or busy. */
 bool arena_is_empty(const Arena *);
 
+/* Calls `visit` for each free block of a live arena, which it must leave where it is. */
+void arena_visit_free(const Arena *, void (*visit)(const Block *, void *), void *context);
+
 /* Hands all that a live arena has, or will get back, to another live arena of its account. */
 void arena_retire(Heap *, Arena *, Arena *successor);
 
@@ -392,6 +391,11 @@ Block *heap_find_segment(const Heap *, const Account *, const Want *, const Bloc
 void heap_visit_addresses(const Heap *, const uint64_t *ascending, size_t count,
                           void (*visit)(Block *, uint64_t address, void *), void *context);
 
+bool heap_has_address(const Heap *, uint64_t address);
+
+/* Calls `visit` for every block of every account. It must leave each where it is. */
+void heap_visit_blocks(const Heap *, void (*visit)(Block *, void *), void *context);
+
 /* Extents (extents.c) */
 
 /* The extent with the stamps of the free blocks that lie in it. */
@@ -429,8 +433,8 @@ void account_set_reserve(Account *, Range addresses);
  * lists no idle extents. The caller must take no block from it. */
 void account_set_paused(Account *, bool paused);
 
-/* Says whether anything may yet read the block's bytes. */
-bool block_has_contents(const Heap *, const Block *);
+/* Says whether anything may yet read the block's bytes. A graph may keep state in any of its own. */
+bool block_has_contents(const Block *);
 
 /* Checking (check.c) */
 

@@ -7,7 +7,6 @@
 #include <sys/param.h> /* MIN and MAX */
 
 bool heap_add_slab(Heap *);
-bool heap_search_graph_ends(const Heap *, Epoch from, Epoch to);
 void addresses_add(Heap *, Segment *);
 void addresses_remove(Heap *, Segment *);
 uint64_t pages_recount(const Block *, bool cached);
@@ -45,14 +44,6 @@ static inline void node_delete(Heap *heap, Block *node)
 static inline FreeList *list_of(const Block *block)
 {
     return &block->arena->lists[block->segment->size_class];
-}
-
-/* Says whether this memory was in use during the capture of a live graph whose nodes could not all
- * be read. That graph may use it still, and a program that gets away with that on CuPy's pool must
- * get away with it here. */
-static inline bool block_graph_referenced(const Heap *heap, const Block *block)
-{
-    return UNLIKELY(block->met_graph) && heap_search_graph_ends(heap, block->born, block->freed_at);
 }
 
 static inline Use block_use(const Block *block)
@@ -149,7 +140,6 @@ static inline void block_absorb_next(Heap *heap, Block *block)
     block->freed_at = MAX(next->freed_at, block->freed_at);
     block->born = MIN(next->born, block->born);
     block->exported |= next->exported;
-    block->met_graph |= next->met_graph;
     block->next = next->next;
     if (block->next)
         block->next->prev = block;

@@ -128,12 +128,36 @@ bool arena_is_empty(const Arena *arena)
            !arena->lists[CLASS_LARGE].occupied_words;
 }
 
+/* Unlists any one of its blocks. NULL if it has none. */
+static Block *pop_any(FreeList *list)
+{
+    unsigned bin = freelist_next_bin(list, 0);
+
+    if (bin >= BIN_COUNT)
+        return NULL;
+    Block *block = list->heads[bin] ? list->heads[bin] : bin_treap(list, bin);
+    freelist_remove(list, block);
+    return block;
+}
+
+void arena_visit_free(const Arena *arena, void (*visit)(const Block *, void *), void *context)
+{
+    for (FreeList *list = arena->lists; list < arena->lists + CLASS_COUNT; list++) {
+        Block *popped = NULL, *block;
+        for (; (block = pop_any(list)); popped = block)
+            block->child[0] = popped;
+        while ((block = popped)) {
+            popped = block->child[0];
+            freelist_insert(list, block);
+            visit(block, context);
+        }
+    }
+}
+
 void arena_retire(Heap *heap, Arena *arena, Arena *successor)
 {
     for (FreeList *list = arena->lists; list < arena->lists + CLASS_COUNT; list++) {
-        for (unsigned bin; (bin = freelist_next_bin(list, 0)) < BIN_COUNT;) {
-            Block *block = list->heads[bin] ? list->heads[bin] : bin_treap(list, bin);
-            freelist_remove(list, block);
+        for (Block *block; (block = pop_any(list));) {
             recount(block, arena->idle_use, successor->idle_use);
             block_enlist(heap, block, successor);
         }

@@ -24,8 +24,7 @@ void account_set_paused(Account *account, bool paused)
     }
 }
 
-bool block_has_contents(const Heap *heap, const Block *block)
+bool block_has_contents(const Block *block)
 {
-    return block->state != BLOCK_FREE ||
-           (block_use(block) == USE_CACHED && block_graph_referenced(heap, block));
+    return block->state != BLOCK_FREE || block_use(block) == USE_GRAPH;
 }

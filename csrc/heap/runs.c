@@ -12,13 +12,12 @@ bool arena_may_offer(const Arena *arena, const BlockFilter *filter)
 
 bool block_within(const Heap *heap, const Block *block, const BlockFilter *filter)
 {
+    (void)heap;
     if (!block || block->state != BLOCK_FREE || !arena_may_offer(block->arena, filter))
         return false;
     if (block->arena->idle_use != USE_CACHED)
         return true;
-    return (filter->graph_referenced || !block_graph_referenced(heap, block)) &&
-           (block->arena == filter->own || block->arena == filter->also ||
-            filter->admits(filter, block));
+    return block->arena == filter->own || block->arena == filter->also || filter->admits(filter, block);
 }
 
 bool range_within(const Heap *heap, const Segment *segment, uint64_t offset, uint64_t size,
@@ -158,7 +157,7 @@ bool heap_admits_all(const BlockFilter *filter, const Block *block)
 
 void heap_census(const Heap *heap, const Account *account, Census *census)
 {
-    const BlockFilter cached = {.admits = heap_admits_all, .graph_referenced = true};
+    const BlockFilter cached = {.admits = heap_admits_all};
     const BlockFilter unmapped = {.own = account->transit, .unmapped = true};
 
     for (const Segment *segment = account->segments; segment; segment = segment->next)

@@ -111,6 +111,48 @@ static PyObject *arena_retire_into(ArenaObject *self, PyObject *argument)
     Py_RETURN_NONE;
 }
 
+static void add_free_block(const Block *block, void *rows)
+{
+    ADD_ROW(rows, block_address(block), block->size, block->freed_at);
+}
+
+static PyObject *arena_free_blocks(ArenaObject *self, PyObject *UNUSED(nothing))
+{
+    Rows rows = {0};
+
+    runtime_lock();
+    if (!self->arena->successor)
+        arena_visit_free(self->arena, add_free_block, &rows);
+    runtime_unlock();
+    return rows_to_list(&rows, 3);
+}
+
+static void find_own_block(Block *block, uint64_t UNUSED(address), void *context)
+{
+    Block *found = context;
+
+    if (block->arena == found->arena)
+        *found = *block;
+}
+
+static PyObject *arena_give(ArenaObject *self, PyObject *arguments)
+{
+    uint64_t address, size;
+    ArenaObject *taker;
+    Block found = {.arena = self->arena};
+    HeapStatus status = HEAP_REFUSED;
+
+    if (!PyArg_ParseTuple(arguments, "kkO!", &address, &size, types.arena, &taker))
+        return NULL;
+    runtime_lock();
+    heap_visit_addresses(&heap, &address, 1, find_own_block, &found);
+    if (found.segment)
+        status = heap_assign(&heap, found.segment, (Range){address - found.segment->address, size},
+                             arena_heir(taker->arena), &(BlockFilter){.own = self->arena});
+    runtime_unlock();
+    return status_to_bool(status);
+}
+
 static PyObject *arena_has_passed(ArenaObject *self, PyObject *arguments)
 {
     Epoch born, freed_at;
@@ -150,6 +192,8 @@ static PyMethodDef arena_methods[] = {
     {"take", (PyCFunction)arena_take, METH_VARARGS, NULL},
     {"take_at", (PyCFunction)arena_take_at, METH_VARARGS, NULL},
     {"retire_into", (PyCFunction)arena_retire_into, METH_O, NULL},
+    {"free_blocks", (PyCFunction)arena_free_blocks, METH_NOARGS, NULL},
+    {"give", (PyCFunction)arena_give, METH_VARARGS, NULL},
     {"credit", (PyCFunction)arena_credit, METH_O, NULL},
     {"has_passed", (PyCFunction)arena_has_passed, METH_VARARGS, NULL},
     {NULL},

@@ -175,7 +175,28 @@ static PyObject *record_use_at(PyObject *UNUSED(module), PyObject *arguments)
     return record_use_and_unlock(block, place, keeper);
 }
 
+static PyObject *pool_id_at(PyObject *UNUSED(module), PyObject *argument)
+{
+    uint64_t address;
+    Block *block = NULL;
+
+    if (!PyArg_Parse(argument, "k", &address))
+        return NULL;
+    runtime_lock();
+    heap_visit_addresses(&heap, &address, 1, note_if_allocated, &block);
+    uint32_t id = block ? core_of(block->segment->account)->pool_id : 0;
+    runtime_unlock();
+    return PyLong_FromUnsignedLong(id);
+}
+
+static PyObject *get_net_freed(PyObject *UNUSED(module), PyObject *UNUSED(nothing))
+{
+    return PyLong_FromLong(net_freed);
+}
+
 PyMethodDef block_functions[] = {
+    {"net_freed", get_net_freed, METH_NOARGS, NULL},
+    {"pool_id_at", pool_id_at, METH_O, NULL},
     {"next_deferred_free", next_deferred_free, METH_NOARGS, NULL},
     {"record_use_at", record_use_at, METH_VARARGS, NULL},
     {NULL},

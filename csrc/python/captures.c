@@ -38,39 +38,35 @@ static PyObject *list_open_captures(PyObject *UNUSED(module), PyObject *UNUSED(n
     return rows_to_list(&rows, 2);
 }
 
-static PyObject *act_on_capture(void (*act)(uint64_t), PyObject *argument)
+static PyObject *scan_on_free(PyObject *UNUSED(module), PyObject *argument)
 {
     uint64_t capture;
 
     if (!PyArg_Parse(argument, "k", &capture))
         return NULL;
     runtime_lock();
-    act(capture);
+    capture_scan_on_free(capture);
     runtime_unlock();
     Py_RETURN_NONE;
 }
 
-static PyObject *forget_capture(PyObject *UNUSED(module), PyObject *capture)
+static PyObject *watch_graph(PyObject *UNUSED(module), PyObject *argument)
 {
-    return act_on_capture(capture_forget, capture);
-}
+    enum { NO_DESTRUCTOR_SYNC = 1, MOVE = 1 };
+    intptr_t stream;
+    void *graph, *object;
 
-static PyObject *scan_on_free(PyObject *UNUSED(module), PyObject *capture)
-{
-    return act_on_capture(capture_scan_on_free, capture);
-}
-
-static PyObject *graph_token(PyObject *UNUSED(module), PyObject *argument)
-{
-    uint64_t capture;
-
-    if (!PyArg_Parse(argument, "k", &capture))
+    if (!PyArg_Parse(argument, "n", &stream) || !require_driver())
         return NULL;
     GraphToken *token = calloc(1, sizeof *token);
     if (!token)
         return PyErr_NoMemory();
-    token->capture = capture;
-    return Py_BuildValue("nn", token, graph_gone);
+    int status = driver_capture(stream, &token->capture, &graph);
+    if (status || (status = driver.create_user_object(&object, token, graph_gone, 1, NO_DESTRUCTOR_SYNC)))
+        free(token);
+    else
+        status = driver.retain_user_object(graph, object, 1, MOVE);
+    return check_driver(status) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *collect_gone_graphs(PyObject *UNUSED(module), PyObject *set)
@@ -87,13 +83,38 @@ static PyObject *collect_gone_graphs(PyObject *UNUSED(module), PyObject *set)
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *threads_alive(PyObject *UNUSED(module), PyObject *UNUSED(nothing))
+{
+    long count = 0;
+
+    runtime_lock();
+    for (const Thread *thread = threads; thread; thread = thread->next)
+        count += thread->serial && thread != this_thread;
+    runtime_unlock();
+    return PyLong_FromLong(count);
+}
+
+/* `setattr` refuses an extension type, as CuPy's graphs are. */
+static PyObject *replace_attribute(PyObject *UNUSED(module), PyObject *arguments)
+{
+    PyTypeObject *type;
+    PyObject *name, *value;
+
+    if (!PyArg_ParseTuple(arguments, "O!UO", &PyType_Type, &type, &name, &value) ||
+        PyDict_SetItem(type->tp_dict, name, value) < 0)
+        return NULL;
+    PyType_Modified(type);
+    Py_RETURN_NONE;
+}
+
 PyMethodDef capture_functions[] = {
+    {"replace_attribute", replace_attribute, METH_VARARGS, NULL},
+    {"threads_alive", threads_alive, METH_NOARGS, NULL},
     {"tick", tick, METH_NOARGS, NULL},
     {"set_capture_open", set_capture_open, METH_VARARGS, NULL},
     {"open_captures", list_open_captures, METH_NOARGS, NULL},
-    {"forget_capture", forget_capture, METH_O, NULL},
     {"scan_on_free", scan_on_free, METH_O, NULL},
-    {"graph_token", graph_token, METH_O, NULL},
+    {"watch_graph", watch_graph, METH_O, NULL},
     {"collect_gone_graphs", collect_gone_graphs, METH_O, NULL},
     {NULL},
 };

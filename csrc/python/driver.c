@@ -32,19 +32,16 @@ bool require_driver(void)
     return driver.capture_info || PyErr_Format(PyExc_RuntimeError, "CUDA has not been started");
 }
 
-static PyObject *capture_info(PyObject *UNUSED(module), PyObject *arguments)
+static PyObject *capture_on(PyObject *UNUSED(module), PyObject *argument)
 {
     enum { NO_CONTEXT = 201 };
-    intptr_t stream;
-    int with_graph = false;
-    uint64_t capture;
-    void *graph = NULL;
+    int64_t key = PyLong_AsLong(argument);
+    uint64_t capture = 0;
 
-    if (!PyArg_ParseTuple(arguments, "n|p", &stream, &with_graph) || !require_driver())
+    if (PyErr_Occurred() || (key && !require_driver()))
         return NULL;
-    int status = driver_capture(stream, &capture, with_graph ? &graph : NULL);
-    return check_driver(status == NO_CONTEXT ? 0 : status) ? Py_BuildValue("kn", capture, graph)
-                                                           : NULL;
+    int status = key ? driver_capture(handle_of(key), &capture, NULL) : 0;
+    return check_driver(status == NO_CONTEXT ? 0 : status) ? PyLong_FromUnsignedLong(capture) : NULL;
 }
 
 static PyObject *get_thread_serial(PyObject *UNUSED(module), PyObject *UNUSED(nothing))
@@ -52,9 +49,33 @@ static PyObject *get_thread_serial(PyObject *UNUSED(module), PyObject *UNUSED(no
     return PyLong_FromLong(thread_serial());
 }
 
+/* Calls `step`, and then `settle` until Ctrl-C lets that finish. It raises the first error. */
+static PyObject *run_and_settle(PyObject *UNUSED(module), PyObject *arguments)
+{
+    PyObject *step, *settle, *type, *value, *traceback;
+    int errors_left = 2;
+
+    if (!PyArg_ParseTuple(arguments, "OO", &step, &settle))
+        return NULL;
+    Py_XDECREF(PyObject_CallNoArgs(step));
+    PyErr_Fetch(&type, &value, &traceback);
+    PyObject *result = NULL;
+    while (errors_left && !(result = PyObject_CallNoArgs(settle))) {
+        errors_left -= PyErr_ExceptionMatches(PyExc_Exception);
+        if (type)
+            PyErr_Clear();
+        else
+            PyErr_Fetch(&type, &value, &traceback);
+    }
+    Py_XDECREF(result);
+    PyErr_Restore(type, value, traceback);
+    return type ? NULL : Py_NewRef(Py_None);
+}
+
 PyMethodDef driver_functions[] = {
+    {"run_and_settle", run_and_settle, METH_VARARGS, NULL},
     {"bind_driver", bind_driver, METH_VARARGS, NULL},
-    {"capture_info", capture_info, METH_VARARGS, NULL},
+    {"capture_on", capture_on, METH_O, NULL},
     {"thread_serial", get_thread_serial, METH_NOARGS, NULL},
     {NULL},
 };

@@ -138,11 +138,11 @@ static PyObject *contents(PyObject *UNUSED(module), PyObject *handle)
     runtime_lock();
     const Block *block = extent->segment ? heap_block_at(extent->segment, extent->offset) : NULL;
     for (; block && block->offset < end; block = block->next) {
-        if (!block_has_contents(&heap, block))
+        if (!block_has_contents(block))
             continue;
         start = size ? start : Py_MAX(block->offset, extent->offset);
         size = Py_MIN(block->offset + block->size, end) - start;
-        if (start + size == end || !block_has_contents(&heap, block->next)) {
+        if (start + size == end || !block_has_contents(block->next)) {
             ADD_ROW(&rows, extent->segment->address + start, size);
             size = 0;
         }

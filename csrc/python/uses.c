@@ -37,6 +37,22 @@ static PyObject *scan(UsesObject *self, PyObject *arguments)
     return PyErr_Occurred() ? NULL : PyBool_FromLong(scanned);
 }
 
+/* A graph has no lock. But while this thread holds the GIL, no other begins a call of CuPy's, and
+ * one that is under way is soon over. */
+static PyObject *scan_from_outside(UsesObject *self, PyObject *stream)
+{
+#ifdef Py_GIL_DISABLED
+    (void)self, (void)stream;
+    Py_RETURN_FALSE;
+#else
+    nanosleep(&(struct timespec){.tv_nsec = 5000000}, NULL);
+    PyObject *arguments = Py_BuildValue("Oii", stream, true, true);
+    PyObject *scanned = arguments ? scan(self, arguments) : NULL;
+    Py_XDECREF(arguments);
+    return scanned;
+#endif
+}
+
 static PyObject *claim(UsesObject *self, PyObject *arguments)
 {
     BlockObject *handle;
@@ -54,6 +70,12 @@ static PyObject *drop_transient(UsesObject *self, PyObject *UNUSED(nothing))
     Py_RETURN_NONE;
 }
 
+static PyObject *drop_neighbours(UsesObject *self, PyObject *UNUSED(nothing))
+{
+    uses_drop_neighbours(&self->uses);
+    Py_RETURN_NONE;
+}
+
 static PyObject *reopen(UsesObject *self, PyObject *UNUSED(nothing))
 {
     STORE(self->uses.is_open, true);
@@ -62,8 +84,8 @@ static PyObject *reopen(UsesObject *self, PyObject *UNUSED(nothing))
 
 static PyObject *close_uses(UsesObject *self, PyObject *nothing_added_since_scan)
 {
-    uses_close(&self->uses, nothing_added_since_scan == Py_True);
-    return PyBool_FromLong(self->uses.is_complete);
+    bool done = uses_close(&self->uses, nothing_added_since_scan == Py_True);
+    return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
 static PyObject *release(UsesObject *self, PyObject *UNUSED(nothing))
@@ -79,23 +101,45 @@ static PyObject *pool_ids(UsesObject *self, PyObject *UNUSED(nothing))
     runtime_lock();
     for (size_t i = 0; i < self->uses.pool_ids.count; i++)
         ADD_ROW(&rows, ((uint32_t *)self->uses.pool_ids.items)[i]);
+    for (size_t i = 0; i < self->uses.live_pool_ids.count; i++)
+        ADD_ROW(&rows, ((uint32_t *)self->uses.live_pool_ids.items)[i]);
     runtime_unlock();
     return rows_to_list(&rows, 1);
 }
 
+static PyObject *foreign_words(UsesObject *self, PyObject *UNUSED(nothing))
+{
+    Rows rows = {0};
+
+    runtime_lock();
+    for (size_t i = 0; i < self->uses.foreign.count; i++)
+        ADD_ROW(&rows, ((uint64_t *)self->uses.foreign.items)[i]);
+    runtime_unlock();
+    return rows_to_list(&rows, 1);
+}
+
+static PyMemberDef uses_members[] = {
+    {"is_complete", T_BOOL, offsetof(UsesObject, uses.is_complete), READONLY, NULL},
+    {"began_at", T_ULONG, offsetof(UsesObject, uses.began_at), READONLY, NULL},
+    {NULL},
+};
+
 static PyMethodDef uses_methods[] = {
     {"scan", (PyCFunction)scan, METH_VARARGS, NULL},
+    {"scan_from_outside", (PyCFunction)scan_from_outside, METH_O, NULL},
     {"claim", (PyCFunction)claim, METH_VARARGS, NULL},
     {"drop_transient", (PyCFunction)drop_transient, METH_NOARGS, NULL},
+    {"drop_neighbours", (PyCFunction)drop_neighbours, METH_NOARGS, NULL},
     {"reopen", (PyCFunction)reopen, METH_NOARGS, NULL},
     {"close", (PyCFunction)close_uses, METH_O, NULL},
     {"release", (PyCFunction)release, METH_NOARGS, NULL},
     {"pool_ids", (PyCFunction)pool_ids, METH_NOARGS, NULL},
+    {"foreign_words", (PyCFunction)foreign_words, METH_NOARGS, NULL},
     {NULL},
 };
 
 static PyType_Slot uses_slots[] = {
-    {Py_tp_new, uses_new}, {Py_tp_dealloc, uses_dealloc}, {Py_tp_methods, uses_methods}, {0}};
+    {Py_tp_new, uses_new}, {Py_tp_dealloc, uses_dealloc}, {Py_tp_methods, uses_methods}, {Py_tp_members, uses_members}, {0},};
 
 PyType_Spec uses_spec = {"allocator._core.GraphUses", sizeof(UsesObject), 0, FINAL_TYPE,
                          uses_slots};

@@ -43,10 +43,10 @@ int convert_filter(PyObject *tuple, void *result)
     Place place;
 
     *filter = (Filter){.blocks.admits = filter_admits};
-    if (!PyArg_ParseTuple(tuple, "iO&O&O&kbbbb", &filter->reach, convert_place, &place,
+    if (!PyArg_ParseTuple(tuple, "iO&O&O&kbbb", &filter->reach, convert_place, &place,
                           convert_optional_arena, &filter->blocks.own, convert_optional_arena,
                           &filter->blocks.also, &filter->freed_by, &filter->lends,
-                          &filter->exported, &filter->blocks.graph_referenced,
+                          &filter->exported, 
                           &filter->blocks.unmapped))
         return false;
     runtime_lock();

@@ -15,11 +15,9 @@ typedef struct {
 
 extern Vector open_captures;
 
-/* These run under the lock. Blocks that are live as a capture opens or closes count as
- * graph-referenced until it is forgotten. False if the host is out of memory. */
+/* These run under the lock. False if the host is out of memory. */
 bool capture_open(Place, Stack *);
 bool capture_close(Place, Stack *);
-void capture_forget(uint64_t capture);
 void capture_scan_on_free(uint64_t capture);
 
 /* The payload of a CUDA user object. */

@@ -1,5 +1,7 @@
 #include "core.h"
 
+_Thread_local int64_t net_freed;
+
 uint64_t core_credit(const Arena *arena, uint64_t size)
 {
     const Account *account = arena->account;

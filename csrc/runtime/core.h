@@ -81,6 +81,9 @@ static inline bool is_worth_modelling(const Arena *arena, bool is_hit)
            core_of(account)->device != HOST;
 }
 
+/* The bytes that this thread has freed, less those that it has allocated. */
+extern _Thread_local int64_t net_freed;
+
 /* The block, which may be NULL, takes over the reference to `stack`, which may be too. */
 static inline Block *core_record_take(Block *block, Thread *maker, Stack *stack, bool is_hit)
 {
@@ -89,6 +92,7 @@ static inline Block *core_record_take(Block *block, Thread *maker, Stack *stack,
         return NULL;
     }
     block->maker = maker;
+    net_freed -= block->size;
     if (block->size > HEAP_SMALL_MAX && is_worth_modelling(block->arena, is_hit))
         model_take(&core_of(block->arena->account)->model, block);
     core_log_block(block, ACTION_ALLOC, block->stack = stack);

@@ -43,6 +43,8 @@ typedef struct {
     int (*copy_node)(void *node, void *parameters);
     int (*fill_node)(void *node, void *parameters);
     int (*child_graph)(void *node, void **graph);
+    int (*create_user_object)(void **object, void *payload, void (*destroy)(void *), unsigned count, unsigned flags);
+    int (*retain_user_object)(void *graph, void *object, unsigned count, unsigned flags);
     ParameterInfo *function_parameter, *kernel_parameter; /* NULL before CUDA 12.4 */
 } Driver;
 

@@ -4,7 +4,7 @@
 #include <string.h>
 
 enum { WORD = 8, BATCH_WORDS = 4096, LOWEST_ADDRESS = 4096, LISTED_PER_NEW_NODE = 256 };
-enum { INVALID_VALUE = 1 };
+enum { INVALID_VALUE = 1, ALIGNMENT = 256 /* of every block */ };
 /* CUgraphNodeType. The others up to the last hold no device address that could be ours. */
 enum { NODE_KERNEL, NODE_COPY, NODE_FILL, NODE_CHILD = 4, NODE_LAST_KNOWN = 11 };
 enum { EXTRA_END, EXTRA_BUFFER, EXTRA_BUFFER_SIZE };
@@ -45,11 +45,11 @@ static bool allocated(NodeReader *reader, const void *memory)
     return memory;
 }
 
-static void add_address(NodeReader *reader, uint64_t address)
+static void add_address(NodeReader *reader, Vector *list, uint64_t address)
 {
     uint64_t *slot;
 
-    if (address >= LOWEST_ADDRESS && allocated(reader, slot = vector_push(&reader->words, WORD)))
+    if (address >= LOWEST_ADDRESS && allocated(reader, slot = vector_push(list, WORD)))
         *slot = address;
 }
 
@@ -79,9 +79,9 @@ static void read_argument(NodeReader *reader, const void *argument, size_t size)
 
     for (size_t i = 0; i < size / WORD; i++) {
         uint64_t word = word_at(argument, i);
-        add_address(reader, word);
-        if (word && !is_array) /* It may point just past the end of what the kernel uses. */
-            add_address(reader, word - 1);
+        add_address(reader, &reader->words, word);
+        if (word && !is_array && word % ALIGNMENT == 0)
+            add_address(reader, &reader->ends, word - 1);
     }
 }
 
@@ -154,7 +154,7 @@ static bool read_copy(NodeReader *reader, void *handle)
     if (driver.copy_node(handle, &node))
         return false;
     for (int i = 0; i < 2; i++)
-        add_address(reader,
+        add_address(reader, &reader->words,
                     node.ends[i].memory_type == ON_HOST ? node.ends[i].host : node.ends[i].device);
     return true;
 }
@@ -165,7 +165,7 @@ static bool read_fill(NodeReader *reader, void *handle)
 
     if (driver.fill_node(handle, &node))
         return false;
-    add_address(reader, node.address);
+    add_address(reader, &reader->words, node.address);
     return true;
 }
 
@@ -177,11 +177,15 @@ static int compare_words(const void *a, const void *b)
 /* In batches, which keeps the sorting linear in the nodes and each hold of the lock short. */
 static void hand_over(NodeReader *reader)
 {
-    if (!reader->words.count)
-        return;
-    qsort(reader->words.items, reader->words.count, WORD, compare_words);
-    reader->found(reader->words.items, reader->words.count, reader->context);
-    reader->words.count = 0;
+    Vector *lists[] = {&reader->words, &reader->ends};
+
+    for (int i = 0; i < 2; i++) {
+        if (!lists[i]->count)
+            continue;
+        qsort(lists[i]->items, lists[i]->count, WORD, compare_words);
+        reader->found(lists[i]->items, lists[i]->count, lists[i] == &reader->ends, reader->context);
+        lists[i]->count = 0;
+    }
 }
 
 static bool read_graph(NodeReader *, void *graph, size_t count, size_t *done, void **last);
@@ -266,4 +270,5 @@ void nodes_forget(NodeReader *reader)
     host_free(reader->layouts);
     reader->layouts = NULL;
     vector_clear(&reader->words);
+    vector_clear(&reader->ends);
 }

@@ -9,13 +9,14 @@ enum { LAYOUT_BUCKETS = 64 };
 
 /* It reads one growing graph, and starts zeroed but for `found` and `context`. */
 typedef struct {
-    void (*found)(const uint64_t *ascending, size_t count, void *context);
+    /* With `are_ends`, each is the byte before a word that may point just past an array. */
+    void (*found)(const uint64_t *ascending, size_t count, bool are_ends, void *context);
     void *context;
     bool missed_some; /* a node was of an unknown kind, or the driver would not tell */
     bool out_of_memory;
     size_t nodes_read;
     void *last_node;
-    Vector words;
+    Vector words, ends;
     /* Not kept between graphs: an unloaded kernel's handle may be given to another. */
     struct Layout **layouts;
 } NodeReader;

@@ -119,6 +119,7 @@ bool pool_free(Block *block, const Place *place)
     runtime_lock();
     if (UNLIKELY(history.capacity) && !block->segment->account->paused_parent)
         log_free(block);
+    net_freed += block->size;
     bool needs_slow_path = block->streams || graph_may_use(block, place->capture, &scan_is_due);
     bool is_unordered = block->arena->stream->key == NO_STREAM;
     if (UNLIKELY(!is_unordered && !reuse_sort(block, this_thread, place))) {

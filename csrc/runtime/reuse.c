@@ -301,7 +301,7 @@ bool reuse_sort(Block *block, Thread *thread, const Place *place)
         return set_apart(block, thread);
     /* If no other stream was in use, the block must not bring a start of use to a merge. The merged
      * stamps could span a job that neither part lived to see. */
-    if (last_switch < block->born && streams_current == (own->users > 0) && !heap.graph_count &&
+    if (last_switch < block->born && streams_current == (own->users > 0) &&
         block->arena->kind == ARENA_STREAM && !block->arena->successor)
         block->born = HEAP_NEVER;
     return true;
@@ -319,8 +319,11 @@ static Table copies; /* by block */
 void reuse_note_pinned(Block *block, Thread *thread)
 {
     model_pin(&core_of(block->segment->account)->model, block->requested);
-    if (thread)
-        thread->pinned_at = block->born;
+    if (thread) {
+        bool is_first = thread->has_named || !thread->pinned.first;
+        thread->pinned = (Span){is_first ? block->born : thread->pinned.first, block->born};
+        thread->has_named = false;
+    }
     heap.now++; /* Buffers are told apart by their epochs. */
 }
 
@@ -408,13 +411,6 @@ bool reuse_end_guesses(const Account *account, uint64_t size)
     return any;
 }
 
-/* A copy by raw pointer shows only in a read of its stream's handle. That is taken for one if the
- * buffer was then the thread's newest, and the thread used no other stream during its life. */
-static bool shows_raw_copy(const Thread *thread, Epoch born)
-{
-    return thread && thread->copied == born && !has_switched(thread, born);
-}
-
 /* Numba's own frees wait for every thread's work. CuPy's pinned pool waits for none. */
 Deferred *reuse_defer(Block *block, const Thread *thread)
 {
@@ -422,12 +418,11 @@ Deferred *reuse_defer(Block *block, const Thread *thread)
     Epoch born = block->born, now = heap.now;
     bool is_pinned = device_of(block) == HOST;
     Deferred *deferred = deferred_new(block);
-    const Current *copier = NULL;
+    bool is_explained = false;
 
     if (is_pinned) {
         model_unpin(core_of(block->segment->account)->model, block->requested, heap.now++);
-        if (!hold_for_copies(deferred, block) && shows_raw_copy(thread, born))
-            copier = thread->current.count ? thread->current.items : NULL;
+        is_explained = hold_for_copies(deferred, block);
     }
     for (Link *link = active_streams.next; link != &active_streams; link = link->next) {
         Stream *stream = OWNER_OF(Stream, active, link);
@@ -435,7 +430,8 @@ Deferred *reuse_defer(Block *block, const Thread *thread)
             continue;
         Epoch until =
             stream->used_from <= now ? now : MIN(stream->used_until, stream_marked(stream));
-        if (!is_pinned || (copier && stream == copier->stream))
+        bool has_copied = stream->copied.first <= born && born <= stream->copied.last;
+        if (!is_pinned || (has_copied && !is_explained))
             deferred_hold(deferred, stream, until);
         else if (stream->permanent || thread_used(maker, stream, born) ||
                  thread_used(thread, stream, born))

@@ -225,6 +225,13 @@ bool streams_leave_external(bool regardless)
     return true;
 }
 
+/* A copy by raw pointer shows only in a read of its stream's handle. */
+static void note_raw_copy(Stream *stream, Thread *thread)
+{
+    stream->copied = thread->pinned;
+    thread->has_named = true;
+}
+
 void stream_name(int device, int64_t key)
 {
     const Stream *last = this_thread ? this_thread->last : NULL;
@@ -232,7 +239,7 @@ void stream_name(int device, int64_t key)
     if (device < 0)
         device = last ? last->device : 0;
     if (last && last->key == key && last->device == device && last->users) {
-        this_thread->copied = this_thread->pinned_at;
+        note_raw_copy(this_thread->last, this_thread);
         return;
     }
     Stream *stream = key > 0 ? stream_find(device, key) : stream_at(&(Place){device, key, 0});
@@ -245,6 +252,8 @@ void stream_name(int device, int64_t key)
         thread->unseen_at = heap.now;
     thread_switch(thread);
     thread->named = stream;
+    if (stream)
+        note_raw_copy(stream, thread);
     if (stream && stream->kind == KIND_TRACKED && !stream_has_escaped(stream))
         stream->escape = ++escapes;
 }

@@ -61,6 +61,10 @@ def test_pools_streams_and_graphs(python):
     run_cases(python, "pools", "streams", "graphs")
 
 
+def test_graphs_when_it_is_not_attached(real):
+    run_cases(real, "unattached")
+
+
 def test_native_threads(stand_in):
     run_cases(stand_in, "threads")
 

@@ -3,6 +3,7 @@
 import gc
 import struct
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import cupy
 import pytest
@@ -80,7 +81,9 @@ def test_an_input_that_goes_out_of_scope_is_kept_and_its_neighbours_are_not(any_
     overwrite_the_cache()
     graph.launch()
     assert stamp_of(y) == 2
-    assert (stats().graph_bytes, stats().reserved_bytes) == (SIZE, 2 * SIZE)
+    held = SIZE if all(each.uses.is_complete for each in captures.living()) else 3 * SIZE
+    assert (stats().graph_bytes, stats().reserved_bytes) == (held, held + SIZE)
+    assert (held == SIZE) == isinstance(graph, allocator.Graph | SimpleNamespace)
     graph.close()
     del y
     assert everything_comes_back()
@@ -393,7 +396,7 @@ def test_a_held_input_shows_in_snapshots_with_the_line_that_made_it(pool):
 
 
 @pytest.mark.sim
-def test_a_node_that_cannot_be_read_leaves_the_cautious_rules(pool, sim):
+def test_a_node_that_cannot_be_read_has_every_live_array_held(pool, sim):
     inside, after, result = stamped(SIZE, 1), stamped(SIZE, 2), empty(SIZE)
     with sim.fail("cuGraphMemcpyNodeGetParams", 801, times=4), allocator.capture() as graph:
         copy(inside, result)
@@ -403,7 +406,7 @@ def test_a_node_that_cannot_be_read_leaves_the_cautious_rules(pool, sim):
     with new_stream():
         assert [stamp_of(each) for each in [stamped(SIZE, 9), stamped(SIZE, 9)]] == [9, 9]
     graph.launch()
-    assert (stamp_of(result), stats().graph_bytes) == (2, SIZE)
+    assert (stamp_of(result), stats().graph_bytes) == (2, 2 * SIZE)
 
 
 @pytest.mark.sim

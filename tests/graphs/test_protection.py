@@ -1,12 +1,13 @@
 """What a capture allocated or freed stays its graph's, however the capture was begun."""
 
-from types import SimpleNamespace
+import weakref
 
 import cupy
 import pytest
 
 import allocator
 from tests.support import (
+    ForeignGraph,
     GiB,
     MiB,
     copy,
@@ -101,7 +102,8 @@ def test_a_fork_follows_the_capture_and_a_bystander_does_not(capturing):
     assert stamp_of(third) == 3
     held = stats().graph_bytes
     del third
-    assert stats().graph_bytes == held
+    # Another library's graph is not read to its end, so it holds all that was live.
+    assert stats().graph_bytes == held + 40 * MiB * isinstance(graph, ForeignGraph)
     graph.close()
 
 
@@ -164,21 +166,41 @@ def test_memory_waits_for_a_destructor_that_fires_late(capturing, sim):
     assert reserved_after_emptying() == 0
 
 
-def test_cached_fft_plans_live_as_long_as_the_graph(capturing):
-    def plan(value):
-        return SimpleNamespace(work_area=stamped(SIZE, value).data, gpus=None)
+class Plan:
+    gpus = None
 
+    def __init__(self, value):
+        self.work_area = stamped(SIZE, value).data
+
+
+def test_cached_fft_plans_live_as_long_as_the_graph_and_so_do_the_work_areas_it_uses(capturing):
     cache = cupy.fft.config.get_plan_cache()
-    cache["warmed up",] = plan(1)
+    cache["warmed up",], cache["unrelated",] = Plan(1), Plan(2)
     synchronize()
     with capturing() as graph:
-        empty(1)
-        cache["made inside",] = plan(2)
+        (result := empty(SIZE)).data.copy_from_device_async(cache["warmed up",].work_area, 512)
+        cache["made inside",] = Plan(3)
     stats(), allocator.empty_cache()
+    plans = [weakref.ref(node.plan) for _, node in cache]
     cache.clear()
-    assert stats().allocated_bytes == 2 * SIZE
+    assert [bool(plan()) for plan in plans] == [True] * 3
+    assert stats().graph_bytes // SIZE == (3 if isinstance(graph, ForeignGraph) else 2)
+    later = [stamped(SIZE, 9) for _ in range(3)]
+    graph.launch()
+    assert stamp_of(result[:512]) == 1
     graph.close()
+    del later, result
     assert eventually(lambda: reserved_after_emptying() == 0)
+    assert not any(plan() for plan in plans)
+
+
+def test_a_plan_that_the_program_still_has_keeps_its_work_area(pool):
+    cache = cupy.fft.config.get_plan_cache()
+    cache["kept",] = plan = Plan(1)
+    with allocator.capture() as _graph:
+        pass
+    cache.clear()
+    assert (stats().allocated_bytes, bool(plan.work_area.mem.ptr)) == (SIZE, True)
 
 
 def test_running_out_in_a_capture_frees_nothing_and_says_why(capturing, any_pool):

@@ -30,13 +30,12 @@ static Arena *arenas[ACCOUNTS][ARENAS];
 static Segment segments[SEGMENTS];
 static Extent pages[PAGES];
 static Block *blocks[BLOCKS];
-static Epoch graph_end;
 static long pages_moved, pages_removed, fits_with_gaps;
 
 static Epoch passed;
 
 static const BlockFilter EVERYTHING = {
-    .admits = heap_admits_all, .graph_referenced = true, .unmapped = true};
+    .admits = heap_admits_all, .unmapped = true};
 
 static uint64_t below(uint64_t bound)
 {
@@ -73,7 +72,6 @@ static BlockFilter any_filter(Arena *own)
     passed = below(2) ? heap.now - below(2) : below(heap.now + 1);
     return (BlockFilter){.own = own,
                          .admits = below(8) ? has_passed : NULL,
-                         .graph_referenced = below(2),
                          .unmapped = below(2),
                          .in_use = below(2)};
 }
@@ -98,7 +96,7 @@ static void take_at(Arena *arena, Segment *segment, uint64_t offset, Block **slo
     bool fits = there && there->state == BLOCK_FREE && there->arena == arena &&
                 offset + heap_round(size) <= there->offset + there->size;
 
-    BlockFilter own = {.own = arena, .graph_referenced = true};
+    BlockFilter own = {.own = arena};
     HeapStatus status = heap_take_at(&heap, arena, segment, offset, size, &own, slot);
     EXPECT(status == HEAP_NO_HOST_MEMORY || fits == (status == HEAP_OK));
     EXPECT(!*slot || ((*slot)->segment == segment && (*slot)->offset == offset));
@@ -316,8 +314,7 @@ static void step(void)
     } else if (operation == 17) {
         replace(&own[2 + below(ARENAS - 2)], own);
     } else if (operation == 18) {
-        graph_end = heap.now++;
-        heap.graph_count = below(2);
+        heap.now++;
         account_set_reserve(arena->account, (Range){segment->address, below(2) * offset});
     } else if (operation == 19) {
         list_idle(arena->account, &filter);
@@ -357,7 +354,6 @@ static void check_all(void)
 static void set_up(void)
 {
     heap_init(&heap, allocate, deallocate);
-    heap.graph_ends = &graph_end;
     total = (Account){0};
     for (int i = 0; i < ACCOUNTS; i++) {
         accounts[i] = (Account){0};

@@ -195,17 +195,3 @@ def test_a_block_leaves_its_arena_only_if_it_was_freed_before_the_filters_epoch(
     del wall  # Merged with later frees, the early block is out of reach too.
     assert core.bytes_within(account, admitted) == 0
     assert rest.ptr == 4096 + MiB + 512
-
-
-def test_a_block_that_was_live_when_a_graph_was_captured_stays_put_until_it_is_gone(two_arenas):
-    account, _, first, _ = two_arenas
-    blocks = [take(first, MiB), take(first, 512)]
-    place = 0, 10, 2**60
-    core.set_capture_open(place, True)
-    core.set_capture_open(place, False)
-    later = take(first, 512)
-    del blocks[0], later
-    unreferenced = ALL_CACHED._replace(graph_referenced=False)
-    assert core.bytes_within(account, unreferenced) == MiB - 512
-    core.forget_capture(place[2])
-    assert core.bytes_within(account, unreferenced) == 2 * MiB - 512

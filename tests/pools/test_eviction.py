@@ -4,7 +4,7 @@ import cupy
 import pytest
 
 import allocator
-from tests.support import MiB, empty, needs_two_devices, stamp_of, stamped
+from tests.support import MiB, empty, in_thread, needs_two_devices, stamp_of, stamped
 
 
 @pytest.fixture
@@ -85,3 +85,19 @@ def test_kernels_compute_on_evicted_memory(cache):
     allocator.on_oom(cache.pop, pool="cache")
     assert int(cupy.ones(72 * MiB, "uint8").sum()) == 72 * MiB
     assert [stamp_of(array) for array in cache[:1]] == [0]
+
+
+@pytest.mark.parametrize("times", [1, 3])
+def test_eviction_goes_on_though_other_threads_take_the_room_first(any_pool, times):
+    size, taken = 16 * MiB, []
+    any_pool.set_limit(10 * size)
+    chunks = [empty(size) for _ in range(10)]
+
+    def spill():
+        chunks.pop()
+        if len(taken) < times:
+            taken.append(None)
+            taken[-1] = in_thread(empty, size)
+
+    allocator.on_oom(spill)
+    assert (empty(size).nbytes, len(chunks)) == (size, 9 - times)

@@ -2,17 +2,16 @@
 
 import _thread
 import gc
-import os
 import weakref
 from collections.abc import Callable
 
 from ... import _core
 from ..._cuda import access, driver
 from ..._cuda.cupy import cupy, runtime
-from ..._cuda.streams import PER_THREAD
 from ..._device import captures
+from ..._graphs import pausing
 from ..._pools import registry
-from . import fft, hooks, memory, peers, private, wrappers
+from . import fft, graphs, hooks, memory, paused, private, rerouting, streams, wrappers
 
 _fast_path: bool | None = None
 
@@ -32,9 +31,11 @@ def bind() -> None:
             return
         parts = private.parts()
         driver.error_type = runtime.CUDARuntimeError
-        captures.keep_sources.append(fft.cached_plans)
-        access.listeners.append(peers.watch)
-        registry.listeners.append(wrappers.set_active)
+        captures.keepers.append(fft.keep_plans)
+        captures.on_reap.append(fft.free_unused_work_areas)
+        pausing.clients.append(paused)
+        access.listeners.append(rerouting.watch_peers)
+        registry.listeners += wrappers.set_active, graphs.set_active
         description = (
             cuda.BaseMemory,
             cuda.MemoryPointer,
@@ -43,7 +44,7 @@ def bind() -> None:
             runtime.getDevice,
             cuda.get_current_stream,
             _stream_list_finder(),
-            default_stream(),
+            streams.default_stream(),
         )
         memory_type, _fast_path = _core.bind_cupy(
             description,
@@ -58,13 +59,6 @@ def bind() -> None:
         device, _, stream = _capsules()
         if device and stream and not _fast_path:
             private.report_other_layout()
-
-
-def default_stream() -> int:
-    """The handle that CuPy works on while its null stream is current."""
-    if ask := private.parts().default_stream_ptr:
-        return PER_THREAD if ask() == PER_THREAD else 0
-    return PER_THREAD if int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", 0)) else 0
 
 
 def _stream_list_finder() -> Callable[[], object]:

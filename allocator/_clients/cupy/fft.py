@@ -1,23 +1,75 @@
-"""CuPy's cached FFT plans. A graph uses a plan's work area, and the cache may evict the plan."""
+"""CuPy's cached FFT plans.
+
+A graph may use a plan's tables, which no scan can find, and the cache may evict the plan. So a
+graph keeps the plans that were cached during its capture. One that only graphs refer to gives up
+its work area, which is then held like any other dropped array, if a graph uses it.
+"""
 
 import atexit
+import gc
+import sys
 import weakref
+from collections.abc import Callable
+from typing import Any
 
-from ..._cuda.libraries import Library
+from ..._cuda.cupy import cupy
+from ..._device.captures import Capture
+from . import private
 
-fft_cache = Library("cupy.fft._cache", "CuPy")
 _exiting = False
 
 
-def cached_plans() -> list[object]:
-    """The calling thread's, on the current device."""
-    if _exiting:
-        return []
-    cache = fft_cache.get_plan_cache()
-    if not cache.get_curr_size():
-        return []
-    nodes = [] if _exiting else list(cache)  # in one step, as a daemon thread races the exit
-    return [node.plan for _, node in nodes]
+class _Kept:
+    def __init__(self, plan: Any) -> None:
+        self.plan = plan
+
+    def references(self) -> int:
+        return sys.getrefcount(self.plan)
+
+
+_ONLY_KEPT = _Kept(object()).references()
+# By the plan's id. Those that still have their work areas are in the second as well.
+_kept: weakref.WeakValueDictionary[int, _Kept] = weakref.WeakValueDictionary()
+_whole: dict[int, weakref.ref[_Kept]] = {}
+
+
+def _own_cache() -> Any:
+    return (private.parts().get_plan_cache or cupy.fft.config.get_plan_cache)()
+
+
+def keep_plans(capture: Capture) -> None:
+    """Keep those of the calling thread, on the current device."""
+    if _exiting or not (cache := _own_cache()).get_curr_size():
+        return
+    for _, node in [] if _exiting else list(cache):  # in one step, as a thread may race the exit
+        if not (kept := _kept.get(key := id(node.plan))):
+            _kept[key] = kept = _Kept(node.plan)
+            _whole[key] = weakref.ref(kept)
+        capture.keep(kept)
+
+
+def free_unused_work_areas() -> None:
+    for key, reference in _whole.copy().items() if _whole else ():
+        kept = reference()
+        if not kept or kept.references() <= _ONLY_KEPT:
+            _whole.pop(key, None)
+            for area in _work_areas(kept.plan) if kept else []:
+                if hasattr(area.mem, "_record_use"):  # No other pool would hold it for the graph.
+                    area.mem.free()
+
+
+def _work_areas(plan: Any) -> list[Any]:
+    areas = plan.work_area if isinstance(plan.work_area, list) else [plan.work_area]
+    return [area for area in areas if area is not None]
+
+
+def drop_plans(lies_in_pool: Callable[[int], bool]) -> None:
+    """Drop every thread's cached plans whose work areas lie there."""
+    own = _own_cache()
+    for cache in {own, *(each for each in gc.get_objects() if type(each) is type(own))}:
+        for key, node in list(cache):
+            if any(lies_in_pool(area.ptr) for area in _work_areas(node.plan)):
+                del cache[key]
 
 
 def _note_exit() -> None:

@@ -1,12 +1,13 @@
 """CuPy's pools that an allocator replaced. Their arrays are still freed into their own caches."""
 
 import gc
+from bisect import bisect_left
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from ..._cuda import driver
-from ..._cuda.cupy import cupy
+from ..._cuda.cupy import cupy, runtime
 from ..._device import captures
 
 
@@ -25,14 +26,14 @@ class CuPyPools:
         return 0
 
     def cached_bytes(self, device: int) -> int:
-        """They know nothing of graphs, so while one lives their cache may be in use."""
+        """They know nothing of graphs, so their cache stays while one may be using it."""
         cached = 0
         try:
             for pool in self._pools:
                 cached += pool.free_bytes()
         except ValueError:
             return 0
-        return 0 if cached == self._stuck.get(device, 0) or captures.any_graph_lives() else cached
+        return 0 if cached == self._stuck.get(device, 0) or _graphs_may_use_cache() else cached
 
     def may_empty_unasked(self) -> bool:
         return not self._has_older_graphs
@@ -46,3 +47,19 @@ class CuPyPools:
             for pool in self._pools:
                 pool.free_all_blocks()
             self._stuck[device] = sum(pool.free_bytes() for pool in self._pools)
+
+
+def _graphs_may_use_cache() -> bool:
+    """Whether one points at device memory that is neither this allocator's nor a live array's."""
+    graphs = captures.living()
+    if not all(graph.uses.is_complete for graph in graphs):
+        return True
+    words = {word for graph in graphs for (word,) in graph.uses.foreign_words()}
+    with driver.relaxed():
+        addresses = sorted(word for word in words if runtime.pointerGetAttributes(word).type > 1)
+    unexplained, pointer_type = set(addresses), cupy.cuda.MemoryPointer
+    for found in gc.get_objects() if addresses else []:
+        if type(found) is pointer_type and found.mem is not None:
+            start, end = found.mem.ptr, found.mem.ptr + found.mem.size
+            unexplained -= {*addresses[bisect_left(addresses, start) : bisect_left(addresses, end)]}
+    return bool(unexplained)

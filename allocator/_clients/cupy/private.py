@@ -23,6 +23,7 @@ _STREAM_METHODS = (
 _REQUIRED = None
 _PUBLIC = "its public interface is used instead"
 _NO_PINNED = "pinned host memory is left to CuPy"
+_NO_REROUTING = "expandable memory needs peer access between devices"
 _OUR_FRAMES = "the line profiler shows the allocator's frames too"
 
 
@@ -94,6 +95,8 @@ TABLE = {
     "c_get_device": _c_function("cupy_backends.cuda.api.runtime", "getDevice"),
     "c_current_stream": _c_function(_STREAMS, "get_current_stream_ptr"),
     "c_stream_on": _c_function(_STREAMS, "get_stream_ptr", lambda: False),
+    "c_runtime": Part("cupy_backends.cuda.api.runtime:__pyx_capi__", _PUBLIC),
+    "enable_peer": Part("cupy_backends.cuda.api.runtime:_deviceEnsurePeerAccess", _NO_REROUTING),
     "stream_holder": Part(f"{_STREAMS}:_ThreadLocal", "each request asks CuPy for its stream"),
     "default_stream_ptr": Part(f"{_STREAMS}:get_default_stream_ptr", _PUBLIC),
     "get_override": Part("cupy.cuda.memory:_get_thread_local_allocator", _PUBLIC),
@@ -113,6 +116,7 @@ TABLE = {
     "line_profiler": Part(_PROFILER, _OUR_FRAMES),
     "extract_frames": Part(f"{_PROFILER}._extract_stackframes", _OUR_FRAMES),
     "get_plan_cache": Part("cupy.fft._cache:get_plan_cache", _PUBLIC),
+    **{name: Part(f"cupy.cuda:Graph.{name}", _REQUIRED) for name in ("graph", "graphExec")},
     "array_type": Part("cupy:ndarray", _REQUIRED, _if_mutable, "as a class that can be changed"),
     **{
         f"memory {name}": Part(f"cupy.cuda:BaseMemory.{name}", _REQUIRED)

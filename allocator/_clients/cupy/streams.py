@@ -1,21 +1,28 @@
-"""Reporting CuPy's captures. Its streams are reported by csrc/clients/cupy_streams.c, which calls
-these only where a capture is open, or may be."""
+"""CuPy's streams. csrc/clients/cupy_streams.c reports them, and calls the steps here only where a
+capture is open, or may be."""
 
 import inspect
+import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Any
 
 from ... import _core
 from ..._cuda import driver
 from ..._cuda.cupy import runtime
-from ..._cuda.streams import LEGACY, Place, current_streams, key_of
+from ..._cuda.streams import PER_THREAD, Place, current_streams
 from ..._device import captures
 from ..._device.device import Device, devices, get_device
-from ..._graphs import capturing
+from . import private
 
 _Method = Callable[..., Any]
+
+
+def default_stream() -> int:
+    """The handle that CuPy works on while its null stream is current."""
+    if ask := private.parts().default_stream_ptr:
+        return PER_THREAD if ask() == PER_THREAD else 0
+    return PER_THREAD if int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", 0)) else 0
 
 
 def report_current() -> Place:
@@ -88,22 +95,6 @@ def _after_enter(stream: Any, *outcome: Any) -> Any:
 def _drop_later(stream: Any) -> None:
     get_device(stream.device_id).dropped.append((vars(stream)["ptr"], runtime.streamDestroy))
     _core.notify(stream.device_id)
-
-
-def begin_capture(original: _Method, stream: Any, *arguments: Any, **keywords: Any) -> Any:
-    begin = partial(original, stream, *arguments, **keywords)
-    if (handle := stream.ptr) <= LEGACY:
-        return begin()  # for its error
-    report_current()
-    return capturing.begin(device_of(stream), key_of(handle), begin)
-
-
-def end_capture(original: _Method, stream: Any, *arguments: Any, **keywords: Any) -> Any:
-    end = partial(original, stream, *arguments, **keywords)
-    if (handle := stream.ptr) <= LEGACY:
-        return end()  # for its error
-    driver.start()
-    return capturing.end(device_of(stream), key_of(handle), end)
 
 
 # The methods that C stands in for, each with the steps that it may need before and after

@@ -12,7 +12,7 @@ from ... import _core
 from ..._cuda.cupy import cupy
 from ..._device.device import get_device
 from ..._policy.release import PAUSE_AFTER_EXPORT
-from . import private, streams
+from . import graphs, private, streams
 
 _PACKAGE = os.path.dirname(_core.__file__) + os.sep
 
@@ -72,7 +72,7 @@ def _stream_base() -> Any:
 
 def _start() -> None:
     stream, hook = cupy.cuda.Stream, cupy.cuda.MemoryHook
-    captures = {"begin_capture": streams.begin_capture, "end_capture": streams.end_capture}
+    captures = {"begin_capture": graphs.begin_capture, "end_capture": graphs.end_capture}
     for name, around in (streams.IN_C | captures).items():
         _patches.append(_Patch(stream, name, around))
     _stream_base().ptr = _core.Watcher()

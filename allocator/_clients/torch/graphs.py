@@ -5,11 +5,9 @@ away from it. To know the capture from its first node to its last, `CUDAGraph` i
 A capture that is begun from C++ gets only the hooks, and counts as external.
 """
 
-import functools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -19,6 +17,7 @@ from ..._device import captures
 from ..._device.device import get_device
 from ..._graphs import capturing
 from ..._pools.graph_memory import GraphMemory
+from .. import torch_graphs
 from . import streams
 
 _PoolId = tuple[int, int]
@@ -31,17 +30,8 @@ _local = threading.local()
 
 def watch() -> None:
     graph = torch.cuda.CUDAGraph
-    end = "capture_end_pre" if hasattr(graph, "capture_end_pre") else "capture_end"
-    for name, around in ("capture_begin", _begin), (end, _end):
-        setattr(graph, name, _wrapped(getattr(graph, name), around))
-
-
-def _wrapped(original: Callable[..., Any], around: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        return around(functools.partial(original, *arguments, **keywords))
-
-    return wrapper
+    graph.capture_begin = torch_graphs.wrapped(graph.capture_begin, _begin)
+    torch_graphs.watch()
 
 
 def begin_pool(index: int, pool_id: _PoolId) -> None:
@@ -68,18 +58,15 @@ def join_pool(place: Place, *, begun_here: bool = False) -> None:
     if pool_id and (begun_here or not captures.known(place.capture)):
         with get_device(place.device).lock:
             if capture := captures.at(place, begun_here=begun_here):
-                _shared.setdefault((place.device, pool_id), GraphMemory()).admit(capture)
+                _shared.setdefault((place.device, pool_id), GraphMemory(is_shared=True)).admit(
+                    capture
+                )
 
 
-def _begin(begin_capture: Callable[[], None]) -> None:
+def _begin(graph: object, begin_capture: Callable[[], None]) -> None:
     _local.pool_id, device = None, get_device(streams.current_place().device)
     try:
         begin_capture()
         join_pool(streams.current_place(), begun_here=True)
     finally:  # Not every release calls the second hook after a failure.
         device.announced.pop(_local.pool_id, None)
-
-
-def _end(end_capture: Callable[[], None]) -> None:
-    place = streams.current_place()
-    capturing.end(get_device(place.device), place.stream, end_capture, returns_graph=False)

@@ -246,3 +246,16 @@ def test_the_body_of_a_conditional_node_lasts_as_long_as_its_graph(sim):
     assert stats().graph_bytes >= SIZE
     del graph
     assert eventually(lambda: torch.cuda.empty_cache() or stats().reserved_bytes == 0)
+
+
+def test_a_replay_is_refused_while_its_pool_is_paused():
+    with allocator.mempool("model", expandable=True) as model:
+        weights = stamped(SIZE, 7)
+    with by_torch() as graph:
+        result = copy(weights, tensor(SIZE))
+    model.pause()
+    with pytest.raises(RuntimeError, match="pool 'model', which is paused"):
+        graph.launch()
+    model.resume()
+    graph.launch()
+    assert stamp_of(result) == 7

@@ -45,3 +45,7 @@ class _cuda_customAllocator:
 def _cuda_changeCurrentAllocator(allocator):
     global backend
     backend = "pluggable"
+
+
+def _cuda_clearCublasWorkspaces():
+    """The stand-in runs no products, so it has none."""

@@ -1,4 +1,5 @@
-"""CuPy's work across devices, on a machine where some device may not touch another's pages."""
+"""CuPy's copies between arrays, and the peers that it enables. They come here only once a pool has
+been paused, or on a machine where some device may not touch another's pages."""
 
 import functools
 import os
@@ -7,10 +8,16 @@ from ... import _core
 from ..._cuda import access, driver
 from ..._cuda.cupy import cupy, runtime
 from ..._device.device import get_device
+from ..._graphs import pausing
+from . import private
+
+_lacks_peers = False
 
 
-def watch(left_out: set[int]) -> None:
-    if not _reroute() and any(map(driver.has_context, left_out)):
+def watch_peers(left_out: set[int]) -> None:
+    global _lacks_peers
+    _lacks_peers = True
+    if not start() and any(map(driver.has_context, left_out)):
         raise RuntimeError(
             f"with CuPy {cupy.__version__}, expandable memory cannot be copied between devices "
             "that lack peer access: use expandable=False, or one device in each process"
@@ -18,8 +25,8 @@ def watch(left_out: set[int]) -> None:
 
 
 @functools.cache
-def _reroute() -> bool:
-    capsules = getattr(runtime, "__pyx_capi__", {})
+def start() -> bool:
+    capsules = (private.parts().enable_peer and private.parts().c_runtime) or {}
     routes = (  # in the order of csrc/clients/cupy_peers.c
         (cupy.cuda.memory, "memcpy", _copy),
         (cupy.cuda.memory, "memcpyAsync", _copy_async),
@@ -32,7 +39,12 @@ def _reroute() -> bool:
 
 
 def _peer_ends(dst: int, src: int) -> tuple[int, int, int, int] | None:
-    """Each address and its device, if a plain copy would fail."""
+    """Each address and its device, if a plain copy would fail. It raises for a paused array."""
+    for address in (dst, src) if pausing.halted else ():
+        if name := pausing.halted.get(_core.pool_id_at(address)):
+            raise pausing.paused_array_error(name)
+    if not _lacks_peers:
+        return None
     to, source = (runtime.pointerGetAttributes(address).device for address in (dst, src))
     users = {to, source, runtime.getDevice()}
     if min(users) < 0:  # One end is on the host.
@@ -57,7 +69,7 @@ def _copy_async(dst: int, src: int, size: int, stream: int) -> None:
 
 def _enable_peer(owner: int) -> None:
     """CuPy calls this before each kernel that reads another device's array."""
-    runtime._deviceEnsurePeerAccess(owner)
-    if (user := runtime.getDevice()) not in access.users_of(owner):
+    private.parts().enable_peer(owner)
+    if _lacks_peers and (user := runtime.getDevice()) not in access.users_of(owner):
         with get_device(owner).locked():
             access.admit(owner, user)

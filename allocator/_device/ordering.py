@@ -1,0 +1,41 @@
+"""Making one stream follow another, for graphs that share memory. Nothing else ever does that."""
+
+from typing import NamedTuple
+
+from .. import _core
+from .._cuda import driver
+from .._cuda.events import Event
+from .._cuda.streams import Place, capture_on
+from . import captures, waiting
+
+
+class Launch(NamedTuple):
+    """Where work was queued. An event is recorded only once something has to follow it."""
+
+    place: Place
+    stream: object  # which keeps the handle valid
+
+
+def stays_valid(place: Place) -> bool:
+    return not place.stream or _core.is_tracked(place.stream)
+
+
+def can_use(place: Place) -> bool:
+    """Whether an event may be recorded on the stream, or awaited there."""
+    is_valid = stays_valid(place)
+    return is_valid and not (capture_on(place.stream) if place.stream else captures.open_now())
+
+
+def follow(earlier: Event | Launch, place: Place) -> None:
+    if isinstance(earlier, Event):
+        earlier.precede(place.stream)
+        return
+    device, key, _ = earlier.place
+    if earlier.place == place:
+        return
+    if can_use(earlier.place):
+        with driver.relaxed(device):
+            event = Event(device, key)
+        event.precede(place.stream)
+    else:  # Its work was marked before it ended or began to capture.
+        waiting.poll(lambda: not waiting.is_busy(device, _core.HEAP_NEVER, key), None)

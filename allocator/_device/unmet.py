@@ -1,0 +1,43 @@
+"""Telling whether another library may have a capture open that the allocator has not met.
+
+CUDA cannot be asked that. But it numbers captures in turn, so an empty capture shows how many have
+begun. A driver that numbers them otherwise only ever gives the cautious answer.
+"""
+
+from .. import _core
+from .._cuda.streams import next_capture_key
+
+# Every capture up to this one has been met, or began before the allocator did. Keys start at 2.
+_last_key = 1
+_met_since: set[int] = set()
+
+
+def note_met(key: int) -> None:
+    global _last_key
+    if key == _last_key + 1 and not _met_since:
+        _last_key = key
+        return
+    if key > _last_key:
+        _met_since.add(key)
+    while _last_key + 1 in _met_since:
+        _met_since.discard(_last_key := _last_key + 1)
+    if len(_met_since) > 1024:  # There is a gap, and nothing will fill it now.
+        _met_since.intersection_update({key})
+
+
+def start_counting() -> None:
+    """Take it that no capture is open. A device must be current."""
+    global _last_key
+    if not _core.threads_alive():
+        _last_key = next_capture_key()
+        _met_since.clear()
+
+
+def may_be_open() -> bool:
+    """The empty capture would make another thread's synchronise fail, so with threads it is not
+    made. A device must be current."""
+    if _core.threads_alive() or _met_since:
+        return True
+    expected = _last_key + 1
+    note_met(key := next_capture_key())
+    return key != expected
