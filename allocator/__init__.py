@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ._api.installation import install, is_installed, uninstall
     from ._api.memory import empty_cache, on_oom, record_stream
     from ._api.named_pools import Pool, mempool, pools
+    from ._api.sharing import share
     from ._clients.cupy.error import OutOfMemoryError
     from ._errors import CacheLimitError, FragmentationError
     from ._history.holders import Holder
@@ -41,6 +42,7 @@ _HOMES = {
     "_api.installation": "install is_installed uninstall",
     "_api.memory": "empty_cache on_oom record_stream",
     "_api.named_pools": "Pool mempool pools",
+    "_api.sharing": "share",
     "_errors": "CacheLimitError FragmentationError",
     "_history.holders": "Holder",
     "_inspect.stats": "MemoryStats",
@@ -74,6 +76,7 @@ __all__ = [
     "record_history",
     "record_stream",
     "reset_peak_memory_stats",
+    "share",
     "track",
     "uninstall",
 ]

@@ -338,6 +338,12 @@ def net_freed() -> int:
 def pool_id_at(address: int, /) -> int:
     """Of the allocated block that holds the address, or 0."""
 
+def describe_block(
+    address: int, segment_address: int, current: _Place, /
+) -> tuple[int, int, int, list[tuple[int, int]]]:
+    """An allocated block's pool id and size, an event after its own stream's work or 0, and the
+    device and key of each other stream that is known to use it."""
+
 def find_room(
     core: PoolCore, size: int, large: bool, effort: int, admitted: _Filter, /
 ) -> tuple[Segment, int, list[tuple[int, int]], int] | None: ...

@@ -358,7 +358,8 @@ class StopsAtHarm(Program):
 
 
 def without_graph_protection():
-    captures.Capture.gone = property(lambda capture: capture.on_gone and not capture.is_open)
+    close = captures.Capture.close
+    captures.Capture.close = lambda capture, **_: close(capture, failed=True)
 
 
 def without_stream_ordering():

@@ -8,7 +8,7 @@ from .._pools.pool import Allocator
 from . import installation
 
 # Each library, by the name that imports it, with its module in `_clients`
-CLIENTS = {"torch": "torch", "numba": "numba", "cuda.core": "cuda_core"}
+CLIENTS = {"torch": "torch", "numba": "numba", "cuda.core": "cuda_core", "rmm": "rmm"}
 
 
 class Client(Protocol):

@@ -2,21 +2,14 @@
 
 import functools
 import gc
-import sys
-from contextlib import suppress
 from typing import Any
 
 from cuda import core
 
-from .. import _core
-from .._cuda import driver
-from .._cuda.streams import Place, capture_on, key_of
-from .._device import captures, deferred
-from .._device.device import get_device, is_dormant
 from .._pools.pool import Allocator
 from . import graph_builders
 from .cupy import error
-from .plain import Source
+from .stream_ordered import StreamOrderedSource
 
 _OwnError: Any = getattr(core, "CUDAOutOfMemoryError", None)
 if _OwnError is None:
@@ -27,9 +20,7 @@ class OutOfMemoryError(error.OutOfMemoryError, _OwnError):  # type: ignore[misc]
     pass
 
 
-_source = Source(OutOfMemoryError)
-# By address, each with the stream that allocated it
-_blocks: dict[int, tuple[_core.Block, int]] = {}
+_source = StreamOrderedSource(OutOfMemoryError)
 
 
 class CachingMemoryResource(core.MemoryResource):  # type: ignore[misc]
@@ -41,42 +32,15 @@ class CachingMemoryResource(core.MemoryResource):  # type: ignore[misc]
         self.device_id = device_id
 
     def allocate(self, size: int, *, stream: Any) -> Any:
-        place = self._place_of(stream)
-        with captures.asking_at(place, get_device(place.device).lock):
-            block = _source.allocate(size, place)
-        if block:
-            _blocks[block.address] = block, place.stream
-        address = block.address if block else 0
+        address = _source.allocate_on(self.device_id, size, stream)
         try:
             return core.Buffer.from_handle(address, size, mr=self, stream=stream)
         except BaseException:
-            _blocks.pop(address, None)
+            _source.forget(address)
             raise
 
     def deallocate(self, ptr: Any, size: int, *, stream: Any) -> None:
-        if not int(ptr) or is_dormant() or sys.is_finalizing():
-            return
-        place = self._place_of(stream)
-        if int(ptr) not in _blocks:
-            raise ValueError(f"{int(ptr):#x} is not a live buffer of this memory resource")
-        block, own_stream = _blocks.pop(int(ptr))
-        with captures.asking_at(place, get_device(place.device).lock):
-            captures.at(place)
-            if place.stream != own_stream:
-                block.record_use(place)
-            _core.free_block(block, place)
-            deferred.process_frees()
-        if place.stream > 0 and not (place.capture or _core.is_tracked(place.stream)):
-            # Its streams are destroyed unseen, so this may be the last chance to fence one.
-            with suppress(RuntimeError), driver.relaxed(place.device):
-                _core.fence(_core.ASK_MARK, place)
-
-    def _place_of(self, stream: Any) -> Place:
-        if not hasattr(stream, "__cuda_stream__"):
-            raise TypeError(f"stream must be a Stream or a GraphBuilder, not {stream!r}")
-        key = key_of(int(stream.__cuda_stream__()[1]))
-        with driver.relaxed(self.device_id):
-            return Place(self.device_id, key, capture_on(key))
+        _source.free_on(self.device_id, int(ptr), stream)
 
 
 def check() -> None:

@@ -5,12 +5,14 @@ for all work. So it allocates on none, and a freed block waits for every stream 
 """
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numba_cuda  # noqa: F401  Without it, `numba.cuda` is an older implementation.
 from cuda import core
+from numba.cuda.cudadrv import devices as numba_devices
 from numba.cuda.cudadrv import driver as numba
 
 from .. import _core
@@ -150,6 +152,26 @@ def _create_stream(device: Device) -> Any:
     return _Stream(bindings.CUstream(handle), finalizer=drop)
 
 
+def _refuse_reset(*_: object) -> NoReturn:
+    raise RuntimeError(
+        "numba.cuda.close() and resetting a device would destroy the CUDA context, and with it the "
+        "memory of every library that shares the pools; to give memory back, drop the arrays and "
+        "call allocator.empty_cache()"
+    )
+
+
+def _guard_context() -> None:
+    """On any thread but the main one, `close()` only lets go of the context."""
+    let_go = numba_devices.reset
+
+    def reset() -> None:
+        if threading.current_thread() is numba_devices._runtime._mainthread:
+            _refuse_reset()
+        let_go()
+
+    numba_devices.reset, numba.Device.reset = reset, _refuse_reset
+
+
 def check() -> None:
     if any(device.primary_context for device in numba.driver.list_devices()):
         raise RuntimeError(
@@ -165,3 +187,4 @@ def attach(allocator: Allocator) -> None:
         numba.set_memory_manager(CachingMemoryManager)
         core.Device.create_stream = _untracked.watch(core.Device.create_stream)
         graph_builders.watch()
+        _guard_context()

@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from . import access
@@ -80,6 +82,38 @@ def has_addresses(size: int) -> bool:
     check(status)
     free_addresses(address, size)
     return True
+
+
+@contextmanager
+def _handle_at(address: int) -> Iterator[Any]:
+    handle = call(bindings.cuMemRetainAllocationHandle, address)
+    try:
+        yield handle
+    finally:
+        call(bindings.cuMemRelease, handle)
+
+
+def can_export_page(address: int) -> bool:
+    with _handle_at(address) as handle:
+        properties = call(bindings.cuMemGetAllocationPropertiesFromHandle, handle)
+    return bool(handle_types_of(properties).value & POSIX_FD)
+
+
+def export_page(address: int) -> int:
+    """Return a file descriptor, which is the caller's to close."""
+    as_file = bindings.CUmemAllocationHandleType(POSIX_FD)
+    with _handle_at(address) as handle:
+        return int(call(bindings.cuMemExportToShareableHandle, handle, as_file, 0))
+
+
+def import_page(file: int, address: int, size: int) -> None:
+    """Map another process's page. Unmapping it lets go of its memory."""
+    as_file = bindings.CUmemAllocationHandleType(POSIX_FD)
+    handle = call(bindings.cuMemImportFromShareableHandle, file, as_file)
+    try:
+        call(bindings.cuMemMap, address, size, 0, handle, 0)
+    finally:
+        call(bindings.cuMemRelease, handle)
 
 
 class _Steps:

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from .. import _core
 from .._cuda import driver
+from .._cuda.events import Event
 from .._cuda.streams import NO_STREAM, Place
 from . import captures, unmet
 from .device import Backoff, Device, get_device
@@ -154,14 +155,26 @@ def synchronize(device: Device) -> bool:
 def _synchronize(device: Device) -> bool:
     with device.locked():
         epoch = 0 if device.capture_is_open() else _core.tick()
-    if epoch:
-        with driver.relaxed(device.index):
-            if not all(each.has_ended for each in captures.living()) or unmet.may_be_open():
-                driver.wait_by_freeing(on_device=True)
-            else:
-                driver.synchronize()
-        _core.note_sync(device.index, epoch)
-    return bool(epoch)
+    if not epoch:
+        return False
+    with driver.relaxed(device.index):
+        if all(each.has_ended for each in captures.living()) and not unmet.may_be_open():
+            driver.synchronize()
+        elif not _wait_without_synchronizing(device):
+            return False
+    _core.note_sync(device.index, epoch)
+    return True
+
+
+def _wait_without_synchronizing(device: Device) -> bool:
+    """A free is not promised to wait, so it is relied on only for streams that no event covers."""
+    with device.locked():
+        if not device.fence():
+            return False
+        epoch, blocking_streams = device.fenced_at, Event(device.index, 0)
+    poll(lambda: blocking_streams.done() and not is_busy(device.index, epoch), None)
+    driver.wait_by_freeing(on_device=True)
+    return True
 
 
 def finish_work_despite_capture(device: Device) -> None:

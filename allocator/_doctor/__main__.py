@@ -9,7 +9,7 @@ from .._clients.cupy import binding
 from .._cuda import driver
 from .._cuda.cupy import cupy
 from .._cuda.libraries import bindings
-from . import allocator_checks, cuda_checks, memory_checks, stress_checks
+from . import allocator_checks, cuda_checks, memory_checks, sharing_checks, stress_checks
 from .tools import Skipped
 
 
@@ -34,7 +34,7 @@ def main() -> None:
         _report_facts()
 
     checks = cuda_checks.CHECKS + memory_checks.CHECKS + allocator_checks.CHECKS
-    for check in (checks + stress_checks.CHECKS)[first:]:
+    for check in (checks + sharing_checks.CHECKS + stress_checks.CHECKS)[first:]:
         name = check.__name__.replace("_", " ")
         _report("start", name)
         try:

@@ -15,6 +15,7 @@ from .._cuda.staging import Piece
 from .._cuda.virtual import Mapping
 from .._device import captures, waiting
 from .._device.device import Device, devices, is_dormant
+from .._pools import shared
 from .._pools.device_pool import DevicePool
 from .._pools.pool import Allocator, PoolState
 from .._sizes import format_bytes
@@ -62,6 +63,11 @@ def pause(allocator: Allocator, state: PoolState, keep: bool) -> None:
         return
     _require_no_work_in_hand(state, "paused")
     with state.pause_lock:
+        if held := shared.bytes_in([pool.core for pool in allocator.parts_of(state)]):
+            raise RuntimeError(
+                f"the pool {state.name!r} cannot be paused while {format_bytes(held)} of it is "
+                "shared; drop the handles and the arrays that were opened from them"
+            )
         step = partial(_save, allocator, state, keep)
         _without_new_captures(sorted(devices), partial(_whole, allocator, state, step))
 

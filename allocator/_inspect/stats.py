@@ -6,6 +6,7 @@ from typing import Any
 from .. import _core
 from .._cuda.streams import HOST
 from .._device.device import devices
+from .._pools import shared
 from .._pools.device_pool import DevicePool, PinnedPool
 from .._pools.pool import Allocator, PoolState
 
@@ -41,6 +42,7 @@ class MemoryStats:
     waits: int = 0
     wait_seconds: float = 0.0
     paused_bytes: int = 0
+    shared_bytes: int = 0
 
     def as_dict(self) -> dict[str, float]:
         return dataclasses.asdict(self)
@@ -84,4 +86,5 @@ def stats_of(allocator: Allocator, device: int, pool: PoolState | None = None) -
 def _measured(core: _core.PoolCore, parts: tuple[_core.PoolCore, ...]) -> MemoryStats:
     figures: dict[str, Any] = _core.measure(core, parts)
     figures["wait_seconds"] = figures["wait_nanoseconds"] / 1e9
+    figures["shared_bytes"] = shared.bytes_in(parts)
     return MemoryStats(**{name: figures[name] for name in _FIELDS})

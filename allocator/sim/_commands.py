@@ -61,9 +61,14 @@ class Commands:
         require(size > 0 and Kind.PAGEABLE not in (dst_kind, src_kind))
         spans = Span(dst, size, READ_WRITE, writer), Span(src, size, READ, reader)
         copy = Copy(dst, dst_kind, size, src, src_kind, size, size, 1)
-        return self._scheduler.describe(
-            "a copy", partial(_libcuda.copy, dst, src, size), spans, copy
-        )
+        return self._scheduler.describe("a copy", partial(self._move, copy, src), spans, copy)
+
+    def _move(self, copy: Copy, source: int) -> None:
+        """`source` is where the bytes are now, which differs if they were staged."""
+        for row in range(copy.height):
+            dst, src = copy.dst + row * copy.dst_pitch, source + row * copy.src_pitch
+            _libcuda.copy(dst, src, copy.width)
+            self._map.computed.copy(dst, src, copy.width, copy.dst_kind in _HOST)
 
     def _needs_peer_copy(self, dst: int, src: int) -> bool:
         """A plain copy takes only cudaMalloc's memory between devices without peer access."""
@@ -110,9 +115,7 @@ class Commands:
             _libcuda.copy(_address_of(staged), src, read.size)
 
         def run() -> None:
-            source = src if staged is None else _address_of(staged)
-            for row in range(height):
-                _libcuda.copy(dst + row * dpitch, source + row * spitch, width)
+            self._move(copy, src if staged is None else _address_of(staged))
 
         ends = ((written, dst_kind), (read, src_kind))
         spans = [span for span, end_kind in ends if end_kind is not Kind.PAGEABLE]
@@ -135,6 +138,7 @@ class Commands:
         byte = value & 0xFF
 
         def run() -> None:
+            self._map.computed.discard(ptr, size)
             if byte or self._map.kind(ptr) is Kind.PINNED:
                 _libcuda.fill(ptr, byte, size)
                 return
@@ -147,18 +151,25 @@ class Commands:
         self._streams.submit(target, work)
 
     def launch_kernel(
-        self, launch: Launch, arrays: Iterable[Span], untyped: list[bytes], stream: int
+        self,
+        launch: Launch,
+        arrays: Iterable[Span],
+        untyped: list[bytes],
+        stream: int,
+        outputs: list[Span] | None = None,
     ) -> None:
         """Nothing is computed, but the kernel takes its turn and its memory must be there.
 
-        That is `arrays`, and whatever the words of the `untyped` arguments point at.
+        That is `arrays`, and whatever the words of the `untyped` arguments point at. It would have
+        written the `outputs`, or else all of that.
         """
         target = self._streams.use_for_launch(stream)
         require(target.lane.context is self._contexts.current(), Status.INVALID_HANDLE)
         spans = [span for span in arrays if self._map.kind(span.address) is not Kind.PAGEABLE]
         if untyped:
             spans += filter(None, map(self._map.pointee, words_in(untyped)))
-        work = self._scheduler.describe(f"kernel {launch.function.name}", None, spans, launch)
+        run = partial(self._map.computed.add, spans if outputs is None else outputs)
+        work = self._scheduler.describe(f"kernel {launch.function.name}", run, spans, launch)
         self._streams.submit(target, work)
 
     def call_host(self, stream: int, callback: Callable[..., object], *args: object) -> None:

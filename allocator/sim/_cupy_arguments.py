@@ -19,23 +19,32 @@ class ArgumentReader:
     def sizes(self, arguments: Sequence[Any]) -> tuple[int, ...]:
         return tuple(map(self._size, arguments))
 
-    def sort(self, arguments: Sequence[Any], packed: list[bytes]) -> tuple[list[Span], list[bytes]]:
-        """The arrays' extents, and the bytes of the arguments that may hold other pointers."""
-        arrays, untyped = [], []
+    def sort(
+        self, arguments: Sequence[Any], packed: list[bytes], constant: frozenset[int]
+    ) -> tuple[list[Span], list[bytes], list[Span]]:
+        """The arrays' extents, the bytes of the arguments that may hold other pointers, and what
+        the kernel may write. A bare pointer stands for its first byte."""
+        arrays, untyped, outputs = [], [], []
         for index, argument in enumerate(arguments):
             if isinstance(argument, self._ndarray):
                 if argument.size:
-                    arrays.append(_extent(argument))
+                    arrays.append(span := _extent(argument))
+                    if index not in constant:
+                        outputs.append(span)
             elif isinstance(argument, self._pointer):
                 if argument.mem.size:
-                    arrays.append(Span(argument.ptr, 1, READ))
+                    arrays.append(span := Span(argument.ptr, 1, READ))
+                    if index not in constant:
+                        outputs.append(span)
             elif isinstance(argument, self._indexer):
                 # CuPy leaves the index for the kernel to set. Junk there would vary between runs.
                 known = packed[index][: _WORD * (1 + argument.ndim)]
                 packed[index] = known.ljust(len(packed[index]), b"\0")
             else:
                 untyped.append(packed[index])
-        return arrays, untyped
+                if type(argument) is self._numpy.uint64 and index not in constant:
+                    outputs.append(Span(int(argument), 1, READ))
+        return arrays, untyped, outputs
 
     def _size(self, argument: Any) -> int:
         if isinstance(argument, self._ndarray):

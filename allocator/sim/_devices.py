@@ -54,6 +54,7 @@ _ATTRIBUTES = {
     95: ("cooperativeLaunch", 1),
     97: ("sharedMemPerBlockOptin", 163 << 10),
     106: ("maxBlocksPerMultiProcessor", 32),
+    125: ("ipcEventSupported", 1),
 }
 _BLOCK_LIMITS = (1024, 1024, 64)
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)

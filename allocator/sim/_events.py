@@ -13,13 +13,14 @@ from allocator.sim._captures import (
 )
 from allocator.sim._contexts import Context, Contexts
 from allocator.sim._errors import CudaError, Status, require
+from allocator.sim._ipc_events import IpcEvents, SharedEvent
 from allocator.sim._monitor import Monitor
 from allocator.sim._nodes import Node
 from allocator.sim._stream_table import Stream
 from allocator.sim._streams import Streams
 from allocator.sim._work import MARKER, Operation, Scheduler
 
-_DISABLE_TIMING = 2
+_DISABLE_TIMING, _INTERPROCESS = 2, 4
 _ALL_FLAGS = 7
 _WAIT_EXTERNAL = 1
 
@@ -32,6 +33,7 @@ class Event:
     operation: Operation | None = None
     capture: Capture | None = None
     frontier: frozenset[Node] = frozenset()
+    shared: SharedEvent | None = None
 
 
 class Events:
@@ -51,17 +53,34 @@ class Events:
         self._capturing = streams.capturing
         self._handles = count(0xE0_0000_0000, 16)
         self._live: dict[int, Event] = {}
+        self._ipc = IpcEvents(monitor, scheduler)
 
     def create(self, flags: int = 0) -> int:
         require(0 <= flags <= _ALL_FLAGS)
+        require(flags & _DISABLE_TIMING or not flags & _INTERPROCESS)
         self._rules.doubtful_call()
         handle = next(self._handles)
         self._live[handle] = Event(self._contexts.current(), flags)
+        if flags & _INTERPROCESS:
+            self._live[handle].shared = self._ipc.create()
+        return handle
+
+    def export(self, event: int) -> bytes:
+        shared = self._resolve(event).shared
+        if not shared or shared.is_imported:
+            raise CudaError(Status.INVALID_VALUE)
+        return shared.reference.pack()
+
+    def open(self, exported: bytes) -> int:
+        shared = self._ipc.open(exported)
+        self._live[handle := self.create(_DISABLE_TIMING)].shared = shared
         return handle
 
     def destroy(self, event: int) -> None:
-        self._resolve(event)
+        found = self._monitor.look_up(self._live, event, "event")
         self._rules.doubtful_call()
+        if found.shared:
+            self._ipc.destroy(found.shared)
         del self._live[event]
 
     def close_context(self, context: Context) -> None:
@@ -76,6 +95,9 @@ class Events:
         found.recorded_at = monotonic()
         found.capture, found.frontier = source.capture, source.frontier
         found.operation = None if source.capture else self._streams.mark(source)
+        if found.shared:
+            found.operation = found.operation and self._streams.enqueue(source, MARKER)
+            self._ipc.record(found.shared, found.operation)
 
     def query(self, event: int) -> int:
         found = self._resolve_uncaptured(event)
@@ -132,7 +154,10 @@ class Events:
         return event.operation.finished_at
 
     def _resolve(self, handle: int) -> Event:
-        return self._monitor.look_up(self._live, handle, "event")
+        event = self._monitor.look_up(self._live, handle, "event")
+        if event.shared:
+            event.operation = self._ipc.latest(event.shared, event.context, event.operation)
+        return event
 
     def _resolve_uncaptured(self, handle: int) -> Event:
         event = self._resolve(handle)

@@ -6,6 +6,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from allocator.sim._computed import constant_parameters
 from allocator.sim._cupy_arguments import ArgumentReader
 from allocator.sim._errors import CudaError, Status, require
 from allocator.sim._functions import KernelFunction, read_launch
@@ -43,8 +44,10 @@ def driver_functions(machine: Machine, driver: ModuleType) -> dict[str, Function
         if sizes not in kernel.signatures:
             kernel.signatures[sizes] = machine.functions.create(kernel.name, sizes)
         typed = read_launch(kernel.signatures[sizes], shape, parameters, extra)
-        arrays, untyped = kernel.reader.sort(_caller.arguments, typed.arguments)
-        machine.commands.launch_kernel(typed, arrays, untyped, stream)
+        arrays, untyped, outputs = kernel.reader.sort(
+            _caller.arguments, typed.arguments, kernel.constant
+        )
+        machine.commands.launch_kernel(typed, arrays, untyped, stream, outputs)
 
     def as_driver_call(name: str, function: Function) -> Function:
         cuda_name = f"cu{name[0].upper()}{name[1:]}"
@@ -91,6 +94,7 @@ def skip_compilation(cupy: ModuleType) -> None:
             super().__init__(module, name)
             self.name = name
             self.signatures = module.signatures.setdefault(name, {})
+            self.constant = constant_parameters(module.source, name)
 
         def __call__(self, grid: Any, block: Any, args: Any, *more: Any, **named: Any) -> None:
             call = super().__call__
@@ -110,16 +114,19 @@ def skip_compilation(cupy: ModuleType) -> None:
                 _caller.kernel, _caller.arguments = outer
 
     class Module(function.Module):  # type: ignore[misc, name-defined]
-        def __init__(self) -> None:
+        def __init__(self, source: str) -> None:
             super().__init__()
+            self.source = source
             # With no compiler to ask, a kernel's parameters are those that it is launched with.
             self.signatures: dict[str, dict[tuple[int, ...], KernelFunction]] = {}
 
         def get_function(self, name: str | bytes) -> Kernel:
             return Kernel(self, name.decode() if isinstance(name, bytes) else name)
 
-    def compile_module(*args: object, name_expressions: Any = None, **options: object) -> Module:
-        module = Module()
+    def compile_module(
+        source: str, *args: object, name_expressions: Any = None, **options: object
+    ) -> Module:
+        module = Module(source)
         module._set_mapping({name: name for name in name_expressions or ()})
         return module
 

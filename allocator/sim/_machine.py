@@ -9,6 +9,7 @@ from allocator.sim._errors import Status, require
 from allocator.sim._events import Events
 from allocator.sim._functions import Functions
 from allocator.sim._graphs import Graphs
+from allocator.sim._ipc_memory import IpcMemory
 from allocator.sim._memory import Memory
 from allocator.sim._monitor import Monitor
 from allocator.sim._regions import MemoryMap
@@ -37,6 +38,7 @@ class Machine:
         self.streams = Streams(monitor, contexts, scheduler, rules, self.graphs)
         self.events = Events(monitor, contexts, scheduler, rules, self.streams)
         self.memory = Memory(monitor, contexts, scheduler, rules, memory_map)
+        self.ipc_memory = IpcMemory(monitor, contexts, scheduler, rules, memory_map, self.memory)
         self.virtual = VirtualMemory(monitor, contexts, rules, memory_map, self.memory)
         self.commands = Commands(contexts, scheduler, self.streams, memory_map)
 

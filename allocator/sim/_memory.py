@@ -1,9 +1,10 @@
 """cudaMalloc and its relatives."""
 
+from collections.abc import Callable
 from operator import index
 from sys import is_finalizing
 
-from allocator.sim._addresses import round_up, zero
+from allocator.sim._addresses import round_up
 from allocator.sim._captures import CaptureRules
 from allocator.sim._contexts import Context, Contexts
 from allocator.sim._errors import CudaError, Status, require
@@ -19,7 +20,13 @@ def _footprint(size: int) -> int:
     return round_up(size, GRANULARITY if size > _LARGEST_SMALL else _SMALL_UNIT)
 
 
+def slot_size(size: int) -> int:
+    return max(_SMALL_UNIT, 1 << (size - 1).bit_length())
+
+
 class Memory:
+    unexport: Callable[[Region], None]
+
     def __init__(
         self,
         monitor: Monitor,
@@ -49,7 +56,7 @@ class Memory:
         if not ptr:
             return
         self._rules.unsafe_call()
-        region = self._allocation_at(ptr, Kind.DEVICE, Kind.MANAGED)
+        region = self.allocation_at(ptr, Kind.DEVICE, Kind.MANAGED)
         self._scheduler.wait_to_free([region.device])
         self._release(region)
         if region.kind is Kind.DEVICE:
@@ -60,7 +67,7 @@ class Memory:
         if not ptr:
             return
         self._rules.unsafe_call()
-        region = self._allocation_at(ptr, Kind.PINNED)
+        region = self.allocation_at(ptr, Kind.PINNED)
         self._scheduler.wait_to_free(self._contexts.devices)  # any of them may be using it
         self._release(region)
         self._monitor.spend("cudaFreeHost", region.size)
@@ -121,7 +128,7 @@ class Memory:
             return 0
         charge = _footprint(size) if kind is Kind.DEVICE else 0
         require(not charge or device.used_bytes + charge <= device.capacity, Status.OUT_OF_MEMORY)
-        address = self._map.allocations.take(max(_SMALL_UNIT, 1 << (size - 1).bit_length()))
+        address = self._map.allocations.take(slot_size(size))
         # The host writes to the other kinds unseen.
         region = Region(address, size, kind, device, written=kind is not Kind.DEVICE)
         self._map.allocations.assign(address, region)
@@ -136,10 +143,11 @@ class Memory:
             region.spoil()
         return address
 
-    def _allocation_at(self, ptr: int, *kinds: Kind) -> Region:
+    def allocation_at(self, ptr: int, *kinds: Kind) -> Region:
         region = self._map.allocations.owner(ptr)
         if region is None or region.address != ptr or region.kind not in kinds:
             raise CudaError(Status.INVALID_VALUE)
+        require(not region.is_imported)
         return region
 
     def _release(self, region: Region) -> None:
@@ -149,5 +157,8 @@ class Memory:
         self._map.allocations.give_back(region.address)
         if region.kind is Kind.DEVICE:
             region.device.refund(_footprint(region.size))
+        self._map.computed.discard(region.address, region.size)
         if region.written:
-            zero(region.address, region.size)
+            region.zero(region.address, region.size)
+        if region.file >= 0:
+            self.unexport(region)

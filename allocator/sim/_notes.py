@@ -5,6 +5,10 @@ SHAPES = (
     "a shape depends on computed values, which the simulated device does not have: "
     "a mask selects every element, and any other computed size is 0"
 )
+VALUES = (
+    "the program read values that kernels would have computed, and the simulated device runs none: "
+    "if it branched on them, its figures may not hold on a GPU"
+)
 
 notes: list[str] = []
 

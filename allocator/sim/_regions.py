@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from allocator.sim import _libcuda
 from allocator.sim._addresses import AddressSpace, zero
+from allocator.sim._computed import Computed
 from allocator.sim._devices import Device
 
 GRANULARITY = 2 << 20
@@ -49,6 +50,9 @@ class Region:
     pending: int = 0  # queued operations that touch it
     written: bool = False
     freed: bool = False
+    is_imported: bool = False
+    file: int = -1  # which holds it, from `offset` on, if other processes can see it
+    offset: int = 0
 
     def __str__(self) -> str:
         return f"{self.size} bytes at {self.address:#x}"
@@ -59,7 +63,10 @@ class Region:
         return None
 
     def zero(self, address: int, size: int) -> None:
-        zero(address, size)
+        if self.file < 0:
+            zero(address, size)
+        elif not _libcuda.punch_hole(self.file, self.offset + address - self.address, size):
+            _libcuda.fill(address, 0, size)
 
     def spoil(self) -> None:
         """Fill with junk; only the ends of a big block, which must not cost real memory."""
@@ -81,8 +88,10 @@ class Physical:
     handle_types: int  # a mask of the ways in which it can be exported
     is_rdma_capable: bool
     retains: int = 1  # how many times the handle has yet to be released
-    mappings: int = 0
+    addresses: set[int] = field(default_factory=set)  # where it is mapped
     fresh: bool = True
+    has_own_file: bool = False  # as it has once it is exported
+    is_imported: bool = False
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -125,6 +134,7 @@ class MemoryMap:
         self.allocations: AddressSpace[Region] = AddressSpace(True, skew=256 if strict else 0)
         self.reservations: AddressSpace[Reservation] = AddressSpace(False, GRANULARITY)
         self.registered: dict[int, Region] = {}  # the caller's own memory, pinned in place
+        self.computed = Computed()
 
     def find(self, address: int) -> Region | None:
         region = self.allocations.owner(address)

@@ -10,6 +10,7 @@ from allocator.sim._machine import Machine
 
 Function = Callable[..., Any]
 
+_IPC_HANDLE = 64  # bytes
 # These start CUDA but create no context, and still work after a sticky error.
 _CONTEXT_FREE = frozenset(
     {
@@ -97,6 +98,12 @@ def _modelled(machine: Machine, pointer_attributes: Function) -> dict[str, Funct
         "memGetInfo": memory.get_info,
         "pointerGetAttributes": lambda ptr: pointer_attributes(*memory.attributes(ptr)),
         "pointerGetMemoryType": lambda ptr: memory.attributes(ptr)[-1],
+        # Other processes
+        "ipcGetMemHandle": lambda ptr: machine.ipc_memory.export(ptr).ljust(_IPC_HANDLE, b"\0"),
+        "ipcOpenMemHandle": machine.ipc_memory.open,
+        "ipcCloseMemHandle": machine.ipc_memory.close,
+        "ipcGetEventHandle": lambda event: events.export(event).ljust(_IPC_HANDLE, b"\0"),
+        "ipcOpenEventHandle": events.open,
         # Work
         "memcpy": commands.copy,
         "memcpyAsync": commands.copy_async,

@@ -1,8 +1,9 @@
 """Virtual memory management: addresses and physical memory, obtained apart and then mapped."""
 
+import os
+import struct
 from itertools import count
 from mmap import PAGESIZE
-from os import ftruncate
 
 from allocator.sim import _libcuda
 from allocator.sim._addresses import round_up
@@ -10,6 +11,7 @@ from allocator.sim._captures import CaptureRules
 from allocator.sim._contexts import Contexts
 from allocator.sim._devices import Device
 from allocator.sim._errors import CudaError, Status, require
+from allocator.sim._ledger import copy_sparsely
 from allocator.sim._memory import Memory
 from allocator.sim._monitor import Monitor
 from allocator.sim._regions import (
@@ -24,6 +26,9 @@ from allocator.sim._regions import (
 )
 
 POSIX_FD, FABRIC = 1, 8
+# What follows the memory in an exported file: the tag, device, handle types and RDMA flag
+_TAG = b"physical"
+_TRAILER = struct.Struct("8s2I?")
 
 
 class VirtualMemory:
@@ -113,6 +118,34 @@ class VirtualMemory:
         self._rules.doubtful_call()
         require(handle_type in (POSIX_FD, FABRIC) and handle_type & physical.handle_types)
 
+    def export_file(self, handle: int) -> int:
+        """The memory moves to a file of its own, which lasts while any process holds it."""
+        physical = self.resolve(handle)
+        if not physical.has_own_file:
+            old, file, size = physical.file, _libcuda.memory_file(), physical.size
+            kind = physical.device.index, physical.handle_types, physical.is_rdma_capable
+            os.pwrite(file, _TRAILER.pack(_TAG, *kind), size)
+            copy_sparsely(lambda at, n: os.pread(old, n, at), physical.offset, size, file, 0)
+            for address in physical.addresses:
+                _libcuda.map_pages(address, size, True, file, 0)
+            _libcuda.punch_hole(old, physical.offset, size)
+            physical.file, physical.offset, physical.has_own_file = file, 0, True
+        return os.dup(physical.file)
+
+    def import_file(self, file: int) -> int:
+        self._rules.doubtful_call()
+        try:
+            size = os.fstat(file).st_size - _TRAILER.size
+            tag, device, types, rdma = _TRAILER.unpack(os.pread(file, _TRAILER.size, size))
+        except (OSError, OverflowError):
+            raise CudaError(Status.INVALID_VALUE) from None
+        require(tag == _TAG)
+        owner, handle = self._capable(device), next(self._handles)
+        physical = Physical(handle, os.dup(file), 0, size, owner, types, rdma, fresh=False)
+        physical.has_own_file = physical.is_imported = True
+        self._physical[handle] = physical
+        return handle
+
     def map(self, address: int, size: int, offset: int, handle: int, flags: int) -> None:
         physical = self.resolve(handle)
         require(0 < size <= physical.size)
@@ -128,7 +161,7 @@ class VirtualMemory:
             raise CudaError(Status.OUT_OF_MEMORY) from None
         mapping = Mapping(address, size, Kind.DEVICE, physical.device, physical=physical)
         reservation.mappings.insert(reservation.index_after(address), mapping)
-        physical.mappings += 1
+        physical.addresses.add(address)
         self._monitor.spend("cuMemMap", size)
         if physical.fresh and self._monitor.strict:
             mapping.spoil()
@@ -142,12 +175,13 @@ class VirtualMemory:
         first = reservation.index_after(address) - 1
         del reservation.mappings[first : first + len(mappings)]
         _libcuda.map_pages(address, size, False)
+        self._map.computed.discard(address, size)
         for mapping in mappings:
             mapping.freed = True
             for user in mapping.access:
                 mapping.device.connect(user, -1)
             reservation.unmapped.add(mapping.address)
-            mapping.physical.mappings -= 1
+            mapping.physical.addresses.remove(mapping.address)
             self._free_if_unused(mapping.physical)
             self._monitor.spend("cuMemUnmap", mapping.size)
         if self._monitor.strict and len(mappings) > 1:
@@ -196,15 +230,20 @@ class VirtualMemory:
         try:
             if self._file < 0:
                 self._file = _libcuda.memory_file()
-            ftruncate(self._file, self._file_size + size)
+            os.ftruncate(self._file, self._file_size + size)
         except (OSError, OverflowError):
             raise CudaError(Status.OUT_OF_MEMORY) from None
         self._file_size += size
         return self._file_size - size
 
     def _free_if_unused(self, physical: Physical) -> None:
-        if physical.retains == physical.mappings == 0:
+        if physical.retains or physical.addresses:
+            return
+        if not physical.is_imported:
             physical.device.refund(physical.size)
+        if physical.has_own_file:
+            os.close(physical.file)
+        else:
             _libcuda.punch_hole(physical.file, physical.offset, physical.size)
 
 

@@ -196,6 +196,12 @@ class Scheduler:
             self._block(lambda: self._advance(goals))
         self._monitor.check_health()
 
+    def hurry(self, operations: list[Operation]) -> None:
+        """Run what can run of work that another process is waiting for."""
+        if timed := [op.due for op in operations if op.due is not None and op.due < inf]:
+            self.run_until(max(timed))
+        self._advance(operations)
+
     def wait_for_context(self, context: Context) -> None:
         self.wait(self.queued_in([context]))
 

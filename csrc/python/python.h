@@ -151,7 +151,7 @@ static inline void python_free(Block *block, const Place *place)
  * inspect.c, uses.c */
 
 extern PyMethodDef driver_functions[], capture_functions[], block_functions[], search_functions[],
-    stream_functions[], inspect_functions[];
+    stream_functions[], inspect_functions[], sharing_functions[];
 extern PyType_Spec lock_spec, guard_spec, block_spec, core_spec, arena_spec, segment_spec,
     page_spec, routes_spec, uses_spec;
 /* False, with an error set, if CUDA has not been started. */

@@ -102,7 +102,6 @@ def test_kernels_need_no_toolkit_and_write_no_cache(tmp_path):
     ("name", "call"),
     [
         ("mallocAsync", lambda x: runtime.mallocAsync(16, 0)),
-        ("ipcGetMemHandle", lambda x: runtime.ipcGetMemHandle(x.data.ptr)),
         ("moduleGetGlobal", lambda x: cupy.RawModule(code="").get_global("g")),
         ("cusparse", lambda x: cupy.cuda.Device().cusparse_handle),
         ("XtPlanNd", lambda x: cupy.cuda.cufft.XtPlanNd()),

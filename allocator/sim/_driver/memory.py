@@ -2,7 +2,6 @@
 
 from ctypes import Structure, c_int, c_ubyte, c_uint64, c_void_p
 
-from allocator.sim import _libcuda
 from allocator.sim._driver.entry import Entry, write
 from allocator.sim._errors import not_modelled, require
 from allocator.sim._machine import Machine
@@ -54,13 +53,18 @@ def entries(machine: Machine) -> list[Entry]:
         write(out, found)
 
     def export(out: int, handle: int, handle_type: int, flags: int) -> None:
-        """Nothing can import the result, but a descriptor is real, and the caller's to close."""
+        """A descriptor is real, and the caller's to close. Nothing can import a fabric handle."""
         require(flags == 0)
         virtual.check_export(handle, handle_type)
         if handle_type == POSIX_FD:
-            c_int.from_address(out).value = _libcuda.memory_file()
+            c_int.from_address(out).value = virtual.export_file(handle)
         else:
             write(out, _FabricHandle(handle))
+
+    def import_handle(file: int, handle_type: int) -> int:
+        if handle_type != POSIX_FD:
+            raise not_modelled("importing anything but a file descriptor")
+        return virtual.import_file(file)
 
     return [
         Entry("cuMemAlloc", "word* word", allocate),
@@ -75,6 +79,7 @@ def entries(machine: Machine) -> list[Entry]:
         Entry("cuMemRetainAllocationHandle", "word* word", virtual.retain),
         Entry("cuMemGetAllocationPropertiesFromHandle", "pointer word", write_properties),
         Entry("cuMemExportToShareableHandle", "pointer word int word", export),
+        Entry("cuMemImportFromShareableHandle", "word* word int", import_handle),
         Entry("cuMemRelease", "word", virtual.release),
         Entry("cuMemMap", "word word word word word", virtual.map),
         Entry("cuMemUnmap", "word word", virtual.unmap),

@@ -10,7 +10,7 @@ _NAMES = """
     cuLibraryGetKernel cuLibraryLoadData cuLibraryLoadFromFile cuLibraryUnload cuLinkDestroy
     cuDeviceGetMemPool cuMemAllocAsync cuMemAllocFromPoolAsync cuMemFreeAsync cuMemPoolCreate
     cuMemPoolDestroy cuMemPoolSetAccess
-    cuIpcOpenEventHandle cuMemImportFromShareableHandle cuMemPoolImportFromShareableHandle
+    cuIpcOpenEventHandle cuMemPoolImportFromShareableHandle
     cuMemPoolImportPointer cuMemAllocHost
 """
 

@@ -60,7 +60,7 @@ class _Plan:
         _thread.plan = None
 
     def fft(self, a: Any, out: Any, direction: int) -> None:
-        launch("cuFFT", self.work_area.ptr, a, out)
+        launch("cuFFT", self.work_area.ptr, a, out, writes_only_last=True)
 
     def get_output_array(self, a: Any, order: str = "C") -> Any:
         shape, dtype = _describe_result(a, self.fft_type, self.last_axis, self.last_size)

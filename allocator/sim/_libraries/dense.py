@@ -41,9 +41,13 @@ def cusolver(path: str) -> StandIn:
 
 
 def _member(library: str, name: str) -> object:
+    is_product = library == "cuBLAS" and not name.endswith(
+        ("getrfBatched", "getrsBatched", "getriBatched")
+    )
+
     def routine(*arguments: Any) -> None:
         refuse_in_capture(library)
-        launch(f"{library}_{name}", *arguments)
+        launch(f"{library}_{name}", *arguments, writes_only_last=is_product)
         if name.endswith("getrsBatched"):  # It reports on its arguments in the host's memory.
             ctypes.c_int.from_address(arguments[-2]).value = 0
 

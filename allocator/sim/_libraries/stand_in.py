@@ -10,6 +10,7 @@ from allocator.sim._errors import refusal
 from allocator.sim._notes import WORKSPACES, note
 
 cupy: Any = import_module("cupy")
+_LOWEST_POINTER = 1 << 32  # Smaller numbers are sizes and flags.
 
 
 class StandIn(ModuleType):
@@ -37,16 +38,17 @@ class StandIn(ModuleType):
 
 
 @cache
-def _kernel(name: str) -> Any:
-    return cupy.RawKernel("", name)
+def _kernel(name: str, inputs: int) -> Any:
+    return cupy.RawKernel(f"void {name}({'const input, ' * inputs}...)", name)
 
 
-def launch(name: str, *arguments: object) -> None:
+def launch(name: str, *arguments: object, writes_only_last: bool = False) -> None:
     """Queue a kernel on the current stream. Like any, it faults if its memory is gone."""
     note(WORKSPACES)
-    words = (cupy.uint64(word) for word in arguments if isinstance(word, int) and word > 0)
+    words = (cupy.uint64(n) for n in arguments if isinstance(n, int) and n >= _LOWEST_POINTER)
     arrays = (array for array in arguments if isinstance(array, cupy.ndarray))
-    _kernel(name)((1,), (1,), (*words, *arrays))
+    pointers = *words, *arrays
+    _kernel(name, (len(pointers) - 1) * writes_only_last)((1,), (1,), pointers)
 
 
 def refuse_in_capture(library: str) -> None:

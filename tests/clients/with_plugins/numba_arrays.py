@@ -247,3 +247,13 @@ def test_kernels_whose_inputs_are_dropped_at_once():
 def test_an_ipc_handle_has_the_arrays_offset():
     first, second = cuda.device_array(64), cuda.device_array(64)
     assert second.gpu_data.context.get_ipc_handle(second.gpu_data).offset == first.nbytes
+
+
+def test_closing_is_refused_and_changes_nothing():
+    array, context = filled(7), int(driver.cuCtxGetCurrent()[1])
+    for close in cuda.close, cuda.get_current_device().reset:
+        with pytest.raises(RuntimeError, match="would destroy the CUDA context"):
+            close()
+    assert int(driver.cuCtxGetCurrent()[1]) == context
+    in_thread(cuda.close)
+    assert (array.copy_to_host() == 7).all()

@@ -1,0 +1,1 @@
+"""Handing arrays to other processes. Nothing imports it until one is shared or received."""

@@ -1,0 +1,149 @@
+"""The memory of an opened array. Once it is dropped, a thread waits for the streams that were used
+during its life, unmaps it, and only then lets go of the claim."""
+
+import functools
+import gc
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from .. import _core
+from .._clients.cupy import binding
+from .._cuda.cupy import cupy
+from .._device import captures, waiting
+from .._device.device import Device, get_device, is_dormant
+from .._options import Options
+from .._pools import registry
+from .._pools.pool import Allocator
+from .._slow_path import trim  # noqa: F401  It handles what the streams' destructors leave to do.
+from .claims import Claim
+from .exports import Export
+from .imports import Import
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
+
+
+@dataclass(eq=False)
+class _Use:
+    claim: Claim
+    mapping: Import
+    opened_at: int
+    dropped_at: int = 0
+    is_exported: bool = False  # to a stream that no fence sees
+
+
+_dropped: SimpleQueue[_Use | None] = SimpleQueue()
+_live: weakref.WeakValueDictionary[int, "ImportedMemory"] = weakref.WeakValueDictionary()
+_in_graphs: weakref.WeakValueDictionary[int, "ImportedMemory"] = weakref.WeakValueDictionary()
+# These may be current on threads that entered them before any switch was reported.
+_older_streams: list[weakref.ref[Any]] = []
+
+
+class OwnMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc, name-defined]
+    """For a handle that is opened where it was made. The pool sees to the block as to any other."""
+
+    def __init__(self, export: Export) -> None:
+        memory = export.memory
+        super().__init__(memory.ptr, memory.size, export, memory.device_id)
+        self._export, self._record_use = memory._export, memory._record_use
+
+
+class ImportedMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc, name-defined]
+    def __init__(self, claim: Claim, mapping: Import, size: int) -> None:
+        self._use = _Use(claim, mapping, _core.tick())
+        super().__init__(mapping.address, size, None, mapping.device)
+        _live[id(self)] = self
+        for capture in captures.open_now():  # on other threads
+            capture.keep(*_keep_for_graph())
+
+    def _export(self, *_: Any) -> None:
+        self._use.is_exported = True
+
+    _record_use = _export
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing() or is_dormant():
+            return
+        for reference in _older_streams:
+            if (stream := reference()) and _core.is_tracked(key := vars(stream).get("ptr", 0)):
+                _core.name_stream(-1, key)
+        _core.name_stream(self._use.mapping.device, 0)  # Any thread may have used it unseen.
+        self._use.dropped_at = _core.tick()
+        _dropped.put(self._use)
+
+
+@functools.cache
+def follow_streams() -> None:
+    """Hear of streams, captures and exports from now on, whether or not a pool is installed."""
+    binding.bind()
+    with registry.lock:
+        is_new = not any(each.old_pools and not each.closed for each in registry.allocators())
+        registry.remember(Allocator(None, Options()))
+    if is_new:
+        streams = [each for each in gc.get_objects() if issubclass(type(each), cupy.cuda.Stream)]
+        _older_streams.extend(map(weakref.ref, streams))
+    captures.keep_sources.append(_keep_for_graph)
+    threading.Thread(target=_release_for_ever, name="allocator.share", daemon=True).start()
+
+
+def mark_older_work(index: int) -> None:
+    """Work that is queued before an array is opened cannot use it, and should not hold it."""
+    with (device := get_device(index)).locked():
+        device.fence()
+
+
+def _keep_for_graph() -> list[object]:
+    """The scan of a graph finds only a pool's blocks, so it keeps all that is open."""
+    kept = [memory for reference in _live.valuerefs() if (memory := reference()) is not None]
+    _in_graphs.update({id(memory): memory for memory in kept})
+    _dropped.put(None)
+    return list(kept)
+
+
+def _release_for_ever() -> None:
+    uses: list[_Use] = []
+    pause = _SHORTEST_PAUSE
+    while True:
+        pause = min(2 * pause, _LONGEST_PAUSE)
+        if _collect(uses, pause if uses or _in_graphs else None):
+            pause = _SHORTEST_PAUSE
+        for index in _devices_of(uses):
+            with suppress(RuntimeError):  # The program hears of a dead device from its own calls.
+                _release_passed(get_device(index), uses)
+
+
+def _collect(uses: list[_Use], timeout: float | None) -> bool:
+    count = len(uses)
+    with suppress(Empty):
+        uses += filter(None, [_dropped.get(timeout=timeout)])
+        uses += filter(None, [_dropped.get() for _ in range(_dropped.qsize())])
+    return len(uses) > count
+
+
+def _devices_of(uses: list[_Use]) -> set[int]:
+    kept = filter(None, (reference() for reference in _in_graphs.valuerefs()))
+    return {use.mapping.device for use in [*uses, *(memory._use for memory in kept)]}
+
+
+def _release_passed(device: Device, uses: list[_Use]) -> None:
+    here = [use for use in uses if use.mapping.device == device.index]
+    is_synced = any(use.is_exported for use in here) and waiting.synchronize(device)
+    with device.locked():
+        device.process_events()
+        if not here or not device.fence() or device.capture_is_open():
+            return
+        has_passed = _arena_of_nobody(device.index).has_passed
+        for use in here:
+            if (is_synced or not use.is_exported) and has_passed(use.opened_at, use.dropped_at):
+                uses.remove(use)
+                use.mapping.undo.close()
+
+
+@functools.cache
+def _arena_of_nobody(device: int) -> _core.Arena:
+    return _core.Arena(_core.PoolCore(device, 0), _core.ARENA_UNOWNED)

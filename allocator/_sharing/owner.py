@@ -1,0 +1,150 @@
+"""Who holds each exported array, and the threads that answer other processes.
+
+A process holds an array by a token for each handle that it has. A pickled handle holds it by a
+ticket, which unpickling exchanges for a token.
+"""
+
+import os
+import select
+import socket
+import threading
+import time
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from . import exports, messages
+from .exports import Export
+
+STALE = "the handle is stale: its array was let go before the handle arrived, or it was closed"
+_RETRY_SECONDS = 0.05
+
+# Each with the reader that pickled it, if any
+_tickets: dict[bytes, tuple[Export, "_Reader | None"]] = {}
+_sockets: set[socket.socket] = set()
+_lock = threading.Lock()
+name = ""  # of this process, once it listens
+
+
+def start() -> str:
+    global name
+    with _lock:
+        if not name:
+            with ExitStack() as undo:
+                listener = undo.enter_context(messages.new_socket())
+                listener.bind(messages.address_of(new := os.urandom(16).hex()))
+                listener.listen(socket.SOMAXCONN)
+                _in_thread(_accept, listener)
+                undo.pop_all()
+            name = new
+    return name
+
+
+def issue(export: Export, maker: "_Reader | None" = None) -> bytes:
+    _tickets[ticket := os.urandom(16)] = export, maker
+    return ticket
+
+
+def redeem(key: bytes, ticket: bytes) -> Export | None:
+    """A ticket that was used already is good while something else holds the array."""
+    export = exports.by_key.get(key)
+    _tickets.pop(ticket, None)
+    return export
+
+
+def withdraw(export: Export) -> None:
+    for ticket, (held, _) in _tickets.copy().items():
+        if held is export:
+            _tickets.pop(ticket, None)
+
+
+class _Reader:
+    def __init__(self, link: socket.socket) -> None:
+        self._link = link
+        self._held: dict[int, Export] = {}
+        self._has_exited_normally = False
+
+    def serve(self, pid: int) -> None:
+        with ExitStack() as undo:
+            process = None
+            with suppress(OSError):  # It has gone already, or cannot be seen from here.
+                undo.callback(os.close, process := os.pidfd_open(pid))
+            with suppress(OSError):
+                while True:
+                    self._answer(*messages.receive(self._link)[0])
+            if self._held and process is not None:
+                # A process's sockets close before its kernels have been stopped.
+                (ended := select.poll()).register(process)
+                ended.poll()
+        for ticket, (_, maker) in _tickets.copy().items():
+            if maker is self and not self._has_exited_normally:
+                _tickets.pop(ticket, None)
+        self._held.clear()
+
+    def _answer(self, serial: int, verb: str, token: int, *arguments: Any) -> None:
+        with ExitStack() as undo:
+            files: list[int] = []
+            result, error = None, ""
+            try:
+                if verb == "files":
+                    files = self._held[token].files(arguments[0], undo)
+                else:
+                    result = self._carry_out(verb, token, *arguments)
+            except KeyError:
+                error = STALE
+            except Exception as failure:
+                error = f"the process that shared the array could not hand it over: {failure}"
+            if serial:
+                messages.send(self._link, (serial, result, error), files)
+
+    def _carry_out(self, verb: str, token: int, *arguments: Any) -> Any:
+        match verb:
+            case "redeem":
+                if export := redeem(*arguments):
+                    self._held[token] = export
+            case "drop":
+                self._held.pop(token, None)
+            case "issue":
+                return issue(self._held[token], self)
+            case "withdraw":
+                withdraw(self._held[token])
+            case "describe":
+                return self._held[token].describe()
+            case "exit":
+                self._has_exited_normally = True
+        return None
+
+
+def _in_thread(serve: Any, link: socket.socket) -> None:
+    def run() -> None:
+        with link:
+            serve(link)
+        _sockets.discard(link)
+
+    _sockets.add(link)
+    threading.Thread(target=run, name="allocator.share", daemon=True).start()
+
+
+def _accept(listener: socket.socket) -> None:
+    while True:
+        try:
+            link, _ = listener.accept()
+            link.settimeout(None)
+            _in_thread(_serve, link)
+        except (OSError, RuntimeError):  # The process is out of descriptors or threads for now.
+            time.sleep(_RETRY_SECONDS)
+
+
+def _serve(link: socket.socket) -> None:
+    with suppress(PermissionError):
+        _Reader(link).serve(messages.peer_of(link))
+
+
+def _after_fork() -> None:
+    """A child that kept the sockets open would hide its parent's death from the readers."""
+    global name, _lock
+    name, _lock = "", threading.Lock()
+    while _sockets:
+        _sockets.pop().close()
+
+
+os.register_at_fork(after_in_child=_after_fork)
