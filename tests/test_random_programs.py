@@ -284,6 +284,9 @@ class Program(RuleBasedStateMachine):
             earlier, total = total, stats()
         for name, figures in by_pool.items():
             expected = recount([s for s in segments if name in (None, s["pool_name"])])
+            if any(segment["is_expandable"] for segment in segments):
+                # A snapshot does not show pages, and a wholly free one is not a fragment.
+                assert figures.fragmented_bytes <= expected.pop("fragmented_bytes")
             assert expected.items() <= figures.as_dict().items()
         assert total.reserved_bytes == self.simulator.used_bytes - self.others_hold
         assert total.reserved_bytes == cupys_total

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--sim", metavar="SIZE", help="the device's size (default: too large to fill)"
     )
     parser.add_argument(
-        "--device", type=int, metavar="N", help="which device of a snapshot (default: the busiest)"
+        "--device", type=int, metavar="N", help="which device, if the file has several"
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     add_option_flags(parser)
@@ -67,7 +67,8 @@ def main(arguments: argparse.Namespace) -> int:
         print(json.dumps({"simulated": True, "options": shown, "results": rows}, indent=2))
     else:
         _print(rows, arguments.smallest)
-    return 0
+    fits = not any(row["failed_at_event"] for row in rows if row["allocator"] == "allocator")
+    return int(not fits and (memory is not None or "limit" in options))
 
 
 def _options_for(trace: "Trace", flags: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from typing import Any
 
 from . import console
 from .arguments import UsageError, add_option_flags, device_size, options_from, output_path
+from .file_names import format_of
+from .report import add_ignore_flag
 
 # The program's last traceback, so that its frames' arrays are in the summary
 _remains: list[object] = []
@@ -20,7 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sim", metavar="SIZE", help="use a simulated device of this size; kernels do not run"
     )
-    parser.add_argument("--report", metavar="FILE", help="write an HTML report, even on failure")
+    parser.add_argument(
+        "--report",
+        metavar="FILE",
+        help="write an HTML report, or a .json or .pickle snapshot, even on failure",
+    )
+    add_ignore_flag(parser)
     parser.add_argument("--trace", metavar="FILE", help="record a CSV trace for `replay`")
     parser.add_argument(
         "--attach",
@@ -43,9 +50,13 @@ def main(arguments: argparse.Namespace) -> int:
     trace = output_path(arguments.trace, argv[0]) if arguments.trace else None
     if report and report == trace:
         raise UsageError("--report and --trace name the same file")
+    as_page = not report or format_of(report, "--report", ["html", "json", "pickle"]) == "html"
+    if trace:
+        format_of(trace, "--trace", ["csv", "txt"], compressed=True)
     memory = None if arguments.sim is None else device_size(arguments.sim, "--sim")
     attached = [name.strip() for names in arguments.attach for name in names.split(",")]
-    Session(Settings(Path(argv[0]).name, options, memory, report, trace, attached))
+    title = Path(argv[0]).name
+    Session(Settings(title, options, memory, report, trace, attached, as_page, arguments.ignore))
     if memory:
         print(f"allocator: running on the {console.SIMULATED}", file=sys.stderr)
     return _run(argv, as_module=arguments.module is not None)

@@ -8,28 +8,34 @@ import re
 import signal
 import sys
 import threading
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import sim
+from .. import _core, sim
 from .._api import attachment, installation
 from .._api.inspection import record_history
 from .._cuda.streams import HOST
 from .._device.device import is_dormant
 from .._history import recording
+from .._history.readings import Readings
 from .._inspect import summary
 from .._inspect.findings import find
 from .._inspect.report import write_report
-from .._inspect.snapshot import take_snapshot
+from .._inspect.snapshot import plan_snapshot
+from .._inspect.snapshot_file import write_snapshot
 from .._replay.recorder import Recorder
 from .._text import printable
 from .arguments import UsageError, as_usage_error
+from .gaps import Gaps
 from .signals import DefaultActions
 
 _REPORT_EVENTS = 1_000_000
 _HOLDERS_NAMED = 5
 _PATIENCE = 10  # seconds
+_PAUSE = 0.25  # seconds for which SIGUSR1 holds up the main thread, which may have a lock
 _SUFFIX = re.compile(r"(?<=.)(\.\w+)?(\.(gz|xz))?$", re.IGNORECASE)
 
 
@@ -40,6 +46,18 @@ class Settings(NamedTuple):
     report: Path | None
     trace: Path | None
     attached: list[str]
+    report_is_page: bool = True
+    ignore: Sequence[str] = ()
+
+
+class _Moment(NamedTuple):
+    """Everything that is written together. Only formatting and writing are left to do."""
+
+    tables: list[summary.Table]
+    has_devices: bool
+    snapshot: Callable[[], dict[str, Any]] | None
+    save_trace: Callable[[], None] | None
+    gaps: list[str]
 
 
 class Session:
@@ -55,8 +73,12 @@ class Session:
                 attachment.attach(*settings.attached)
             except (ValueError, ImportError, RuntimeError) as error:
                 raise UsageError(str(error)) from None
-        if settings.report:
+        recording.always_ignored[:] = settings.ignore
+        if settings.ignore:  # The program's own lines may lie below many of the library's.
+            record_history(max_entries=_REPORT_EVENTS, max_frames=_core.MAX_FRAMES)
+        elif settings.report:
             record_history(max_entries=_REPORT_EVENTS)
+        self._gaps = Gaps(lambda text: self._recorder.mark_gap(text) if self._recorder else None)
         with as_usage_error():
             self._begin(is_worker)
 
@@ -75,11 +97,14 @@ class Session:
         self._has_workers = self._finishing = self._terminated = False
         self._finished = is_dormant()  # A child forked after CUDA started cannot use it.
         self._writing = threading.Lock()
+        self._unwritten: deque[_Moment] = deque(maxlen=1)  # A later one replaces it.
         inherited, self._recorder = self._recorder, None
         if inherited:
             inherited.stop()
         if self._settings.trace and not self._finished:
             self._recorder = Recorder(self._own(self._settings.trace))
+            for text in self._gaps.texts:
+                self._recorder.mark_gap(text)
 
     def _own(self, path: Path) -> Path:
         if not self._worker or (path.exists() and not path.is_file()):
@@ -114,19 +139,33 @@ class Session:
             self._finish()
 
     def _interim(self) -> None:
+        taken = threading.Event()
+
         def write() -> None:
-            with self._writing:
-                self._write()
+            try:
+                moment = self._take_moment()
+            finally:
+                taken.set()
+            if moment:
+                self._unwritten.append(moment)
+                _say([self._table(table) for table in moment.tables])
+                with self._writing:
+                    if self._unwritten and not self._finished:
+                        self._write(self._unwritten.pop(), [])
 
         with suppress(RuntimeError):  # No thread starts once Python is exiting.
             threading.Thread(target=write, name="allocator report").start()
+            if not (self._recorder and self._recorder.gate.caller_is_inside()):
+                taken.wait(_PAUSE)
 
     def _finish(self) -> None:
         self._finishing = True
         # An earlier report may be waiting for a lock that the signal has interrupted.
         self._writing.acquire(timeout=_PATIENCE if self._terminated else -1)
         try:
-            self._write(last=True)
+            moment, self._finished = self._take_moment(last=True), True
+            if moment:
+                self._write(moment, [self._table(table) for table in moment.tables])
         finally:
             with suppress(RuntimeError):
                 self._writing.release()
@@ -134,30 +173,39 @@ class Session:
             if self._terminated:
                 self._signals.die_of(signal.SIGTERM)
 
-    def _write(self, last: bool = False) -> None:
+    def _take_moment(self, last: bool = False) -> _Moment | None:
+        allocator, recorder = installation.last_installed(), self._recorder
         if self._finished:
-            return
-        self._finished = last
-        allocator = installation.last_installed()
-        used = summary.devices_used(allocator)
-        if self._worker and not used:
-            return
-        # With none in use, a snapshot would start CUDA, and spoil the program's later forks.
-        wanted = (self._settings.report and (used or last)) or (used and recording.is_on())
-        snapshot = take_snapshot(allocator) if wanted else None
-        outcomes = self._write_files(snapshot)
+            return None
+        with recorder.gate.closed() if recorder else nullcontext():
+            used, readings = summary.devices_used(allocator), Readings()
+            if self._worker and not used:
+                return None
+            shown = used + [HOST] * bool(allocator.pinned and allocator.pinned.core.served)
+            tables = [summary.Table(allocator, device, readings) for device in shown]
+            save_trace = recorder.plan_save(readings) if recorder else None
+            # With none in use, a snapshot would start CUDA, and spoil the program's later forks.
+            wanted = (self._settings.report and (used or last)) or (used and recording.is_on())
+            # It comes last, since its many objects may start the collector, and so run Python.
+            snapshot = plan_snapshot(readings, allocator) if wanted else None
+            readings.take()
+        return _Moment(tables, bool(used), snapshot, save_trace, self._gaps.texts[:])
 
-        shown = used + [HOST] * bool(allocator.pinned and allocator.pinned.core.served)
-        lines = [self._table(summary.Table(allocator, device)) for device in shown]
-        if used and snapshot and recording.is_on():
-            lines += [f"\n{each.holders_as_text()}" for each in find(snapshot, _HOLDERS_NAMED)]
+    def _write(self, moment: _Moment, lines: list[str]) -> None:
+        outcomes = []
+        if self._recorder and moment.save_trace:
+            outcomes.append(_attempt("trace", self._recorder.path, moment.save_trace))
+        snapshot = moment.snapshot() | {"gaps": moment.gaps} if moment.snapshot else None
+        if self._settings.report and snapshot:
+            outcomes.append(self._write_report(snapshot, self._own(self._settings.report)))
+        if moment.has_devices and snapshot and snapshot["history_is_on"]:
+            found = find(snapshot, _HOLDERS_NAMED, self._settings.ignore)
+            lines += [f"\n{each.holders_as_text()}" for each in found]
         remarks = list(simulator.notes) if (simulator := sim.current()) else []
-        if not used and not self._has_workers:
+        remarks += [f"these figures are not complete: {gap}" for gap in moment.gaps]
+        if not (moment.has_devices or self._has_workers or moment.gaps):
             remarks.append("the program allocated no device memory")
-        lines += [f"allocator: {printable(remark)}" for remark in remarks + outcomes]
-        # In one piece, since workers end together.
-        sys.stderr.write("".join(f"{line}\n" for line in lines))
-        sys.stderr.flush()
+        _say(lines + [f"allocator: {printable(remark)}" for remark in remarks + outcomes])
         installation.warn_if_displaced()
 
     def _table(self, table: summary.Table) -> str:
@@ -167,26 +215,26 @@ class Session:
         )
         return table.as_text()
 
-    def _write_files(self, snapshot: dict[str, Any] | None) -> list[str]:
-        outcomes = []
+    def _write_report(self, snapshot: dict[str, Any], path: Path) -> str:
+        title, ignore = self._settings.title, self._settings.ignore
+        if self._settings.report_is_page:
+            return _attempt("report", path, lambda: write_report(snapshot, path, title, ignore))
+        return _attempt("snapshot", path, lambda: write_snapshot(snapshot, path))
 
-        def attempt(kind: str, path: Path, write: Any) -> None:
-            try:
-                with as_usage_error():
-                    write()
-                outcomes.append(f"wrote the {kind} to {path}")
-            except UsageError as error:
-                outcomes.append(str(error))
 
-        if self._recorder:
-            attempt("trace", self._recorder.path, self._recorder.save)
-            if attachment.attached:
-                names = " or ".join(attachment.attached)
-                outcomes.append(f"the trace has only CuPy's arrays, and none of {names}")
-        if self._settings.report and snapshot:
-            path = self._own(self._settings.report)
-            attempt("report", path, lambda: write_report(snapshot, path, self._settings.title))
-        return outcomes
+def _attempt(kind: str, path: Path, write: Callable[[], None]) -> str:
+    try:
+        with as_usage_error():
+            write()
+    except UsageError as error:
+        return str(error)
+    return f"wrote the {kind} to {path}"
+
+
+def _say(lines: list[str]) -> None:
+    """Write them in one piece, since workers end together."""
+    sys.stderr.write("".join(f"{line}\n" for line in lines))
+    sys.stderr.flush()
 
 
 class _StartsSession(NamedTuple):

@@ -3,6 +3,7 @@
 from .. import _core
 from .._cuda import driver
 from .._cuda.streams import Place
+from .._history import tracing
 from .._pools.pool import Allocator
 from .._slow_path import lifetime
 from .._slow_path.explanation import Exhausted
@@ -29,8 +30,12 @@ class Source:
     def allocate(self, size: object, place: Place) -> _core.Block | None:
         """Allocate from the pool of the caller's context. A request for zero bytes gets None."""
         driver.start()
+        count, block = checked_size(size), None
+        finish = tracing.begin_request(place, count)
         try:
-            block = _core.allocate_block(self.allocator.default.routes, checked_size(size), place)
+            block = _core.allocate_block(self.allocator.default.routes, count, place)
             return block and block.lend()
         except Exhausted as exhausted:
             raise as_cupys(vars(exhausted), self._error_type) from exhausted.__cause__
+        finally:
+            finish(block.address if block else 0)

@@ -34,6 +34,10 @@ _CHECKED_OUT = re.compile(
     rf"(?:^|/){_PACKAGE}/(?:_|(?:autograd|cuda|fft|linalg|nn|optim|random|scipy|sim)/)"
 )
 _NATIVE = re.compile(r"^\?*$|\.(?:c|cc|cpp|cu|cuh|h|hpp|S|so[.\d]*)$")
+# Of a stack with no Python frame, as in a backward pass, these say best what the memory is for.
+_NATIVE_CULPRITS = re.compile(r"torch::autograd::\S*::apply\b"), re.compile(r"at::native::")
+_NATIVE_PLUMBING = re.compile(r"torch::unwind|CapturedTraceback|gather_with_cpp|CachingAllocator")
+_PACKAGE_PATH = re.compile(r".*/(?:site|dist)-packages/(.+)")
 _LAUNCHER = re.compile(r"^<frozen runpy>$|/runpy\.py$|/allocator/(?:_cli/\w+|__main__)\.py$")
 
 
@@ -51,8 +55,11 @@ def without_launcher(frames: Frames) -> Frames:
 
 
 def short_names(filenames: Iterable[str]) -> dict[str, str]:
-    """For each file, the shortest end of its path that no other file has."""
-    parts = {name: name.replace("\\", "/").split("/") for name in filenames}
+    """For each file, the shortest end of its path that no other file has.
+
+    An installed file's reaches back to the name of its package.
+    """
+    parts = {name: _parts(name.replace("\\", "/")) for name in filenames}
     short: dict[str, str] = {}
     length = 0
     while parts:
@@ -66,35 +73,46 @@ def short_names(filenames: Iterable[str]) -> dict[str, str]:
     return short
 
 
+def _parts(path: str) -> list[str]:
+    if installed := _PACKAGE_PATH.fullmatch(path):
+        return [*path[: installed.start(1) - 1].split("/"), installed[1]]
+    return path.split("/")
+
+
 class Attribution:
     """Charges the innermost frame of the user's; failing that, the nearest thing to one."""
 
-    def __init__(self, folders: Iterable[str] | None = None, ignore: Ignore = ()) -> None:
+    def __init__(self, folders: Iterable[str] | None = None, *ignores: Ignore) -> None:
         """With no `folders` of libraries, as for PyTorch's snapshots, it goes by their names."""
         self._folders = None if folders is None else tuple(f"{folder}/" for folder in folders)
-        several = isinstance(ignore, Iterable) and not isinstance(ignore, str)
-        self._ignored = list(map(_matcher, ignore if several else [ignore]))  # type: ignore[arg-type]
-        self._distances: dict[tuple[str, str], int] = {}
+        self._ignored = [_matcher(each) for ignore in ignores for each in _listed(ignore)]
+        self._distances: dict[tuple[str, str, bool], int] = {}
 
     def site(self, frames: Frames) -> Frame:
         return min(without_launcher(frames), key=self.distance, default=UNKNOWN)
 
     def distance(self, frame: Frame) -> int:
-        """0 for the user's code, 1 if it is ignored, 2 for a library, and 3 for native code."""
-        key = frame["filename"], frame["name"]
+        """0 for the user's code, 1 if it is ignored, 2 for a library, and more if it is native."""
+        key = frame["filename"], frame["name"], frame["line"] > 0
         if key not in self._distances:
-            self._distances[key] = self._measure(key[0].replace("\\", "/"), key[1])
+            self._distances[key] = self._measure(key[0].replace("\\", "/"), *key[1:])
         return self._distances[key]
 
-    def _measure(self, path: str, function: str) -> int:
-        if _NATIVE.search(path):
-            return 3
+    def _measure(self, path: str, function: str, has_line: bool) -> int:
+        if _NATIVE.search(path) or "::" in function or not (has_line or path.endswith(".py")):
+            if _NATIVE_PLUMBING.search(function):
+                return 6
+            return next((n for n, p in enumerate(_NATIVE_CULPRITS, 3) if p.search(function)), 5)
         known = (
             _CHECKED_OUT.search(path) if self._folders is None else path.startswith(self._folders)
         )
         if known or _INSTALLED.search(path):
             return 2
         return int(any(matches(path, function) for matches in self._ignored))
+
+
+def _listed(ignore: Ignore) -> Iterable[object]:
+    return ignore if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
 
 
 def _matcher(ignored: object) -> Callable[[str, str], bool]:

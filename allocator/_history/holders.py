@@ -21,9 +21,9 @@ class Held(NamedTuple):
 
 
 def holder_key(block: Held, attribution: Attribution) -> object:
-    """Not by function, since a comprehension and the function around it are one line."""
+    """A comprehension and the function around it are one line. Native code may have no line."""
     site = attribution.site(block.frames)
-    return site["filename"], site["line"], block.pool, block.label
+    return site["filename"], site["line"] or site["name"], block.pool
 
 
 class StackFrame(NamedTuple):
@@ -34,8 +34,9 @@ class StackFrame(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Holder:
-    """The memory that one source line holds, in one pool and under one label.
+    """The memory that one source line holds, in one pool.
 
+    `label` is None unless all of it has the same one. `labels` has the bytes under each.
     `stacks` has each way that the line was reached, the largest first. A stack's frames are
     `(filename, line, name)`, innermost first.
     """
@@ -50,10 +51,11 @@ class Holder:
     bytes: int
     blocks: int
     stacks: tuple[tuple[StackFrame, ...], ...] = dataclasses.field(repr=False)
+    labels: tuple[tuple[str, int], ...] = dataclasses.field(default=(), repr=False, compare=False)
 
     def as_dict(self) -> dict[str, Any]:
         stacks = [[frame._asdict() for frame in stack] for stack in self.stacks]
-        return {**vars(self), "stacks": stacks}
+        return {**vars(self), "stacks": stacks, "labels": dict(self.labels)}
 
 
 class Holders(list[Holder]):
@@ -66,7 +68,12 @@ class Holders(list[Holder]):
 
     @classmethod
     def of(
-        cls, blocks: Iterable[Held], title: str, attribution: Attribution, top: int | None
+        cls,
+        blocks: Iterable[Held],
+        title: str,
+        attribution: Attribution,
+        top: int | None,
+        by_label: bool = False,
     ) -> "Holders":
         # Many blocks share one list of frames, which is looked at once.
         alike: defaultdict[object, list[Held]] = defaultdict(list)
@@ -74,7 +81,7 @@ class Holders(list[Holder]):
             alike[id(block.frames), block.pool, block.label].append(block)
         lines: defaultdict[object, list[list[Held]]] = defaultdict(list)
         for group in alike.values():
-            lines[holder_key(group[0], attribution)].append(group)
+            lines[holder_key(group[0], attribution), by_label and group[0].label].append(group)
         found = sorted(
             (_holder(groups, attribution) for groups in lines.values()),
             key=lambda each: (-each.bytes, each.filename, each.line, each.pool, each.label or ""),
@@ -102,12 +109,12 @@ class Holders(list[Holder]):
     def _rows(self) -> list[list[str]]:
         rows = [["size", "blocks", "line", "function", "pool", "label"]]
         for each, place in zip(self, self._places(), strict=True):
-            names = map(printable, (each.name, each.pool, each.label or ""))
+            names = map(printable, (each.name, each.pool, _labels(each)))
             rows.append([format_bytes(each.bytes), f"{each.blocks:,}", place, *names])
         if blocks := self.total_blocks - sum(holder.blocks for holder in self):
             size = self.total_bytes - sum(holder.bytes for holder in self)
             rows.append([format_bytes(size), f"{blocks:,}", "(others)", "", "", ""])
-        labelled = any(holder.label for holder in self)
+        labelled = any(holder.labels for holder in self)
         return [row if labelled else row[:-1] for row in rows] if len(rows) > 1 else []
 
     def in_one_line(self) -> str:
@@ -137,6 +144,13 @@ class Holders(list[Holder]):
         return f"<table><caption>{caption}</caption>{body}</table>"
 
 
+def _labels(holder: Holder) -> str:
+    if holder.label or not holder.labels:
+        return holder.label or ""
+    (largest, size), *others = holder.labels
+    return f"{largest} ({format_bytes(size)})" + f" and {len(others):,} more" * bool(others)
+
+
 def _blocks(count: int) -> str:
     return f"{count:,} block" + "s" * (count != 1)
 
@@ -144,7 +158,9 @@ def _blocks(count: int) -> str:
 def _holder(groups: list[list[Held]], attribution: Attribution) -> Holder:
     sizes = [sum(block.size for block in group) for group in groups]
     stacks: Counter[tuple[StackFrame, ...]] = Counter()
+    labels: Counter[str | None] = Counter()
     for group, size in zip(groups, sizes, strict=True):
+        labels[group[0].label] += size
         frames = without_launcher(group[0].frames)
         stacks[tuple(StackFrame(f["filename"], f["line"], f["name"]) for f in frames)] += size
     largest = groups[sizes.index(max(sizes))][0]
@@ -154,8 +170,9 @@ def _holder(groups: list[list[Held]], attribution: Attribution) -> Holder:
         site["line"],
         site["name"],
         largest.pool,
-        largest.label,
+        largest.label if len(labels) == 1 else None,
         sum(sizes),
         sum(map(len, groups)),
         tuple(stack for stack, _ in stacks.most_common() if stack),
+        tuple((label, size) for label, size in labels.most_common() if label),
     )

@@ -1,13 +1,14 @@
 """Switching the runtime's history on, and reading what it has recorded."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .. import _core
-from . import labels
+from . import labels, uncaught
 from .frames import Attribution, Frames, Ignore, library_folders, without_launcher
 from .holders import Held
+from .readings import Readings
 
 # Innermost frames from these folders are left out of history.
 _SLOW_PATH = tuple(
@@ -17,7 +18,9 @@ _SLOW_PATH = tuple(
 
 _lock = _core.Lock()
 _is_on = False
-_tallies = 0
+_listeners = 0
+# What `run --ignore` names, which holds for every list of lines that this process makes
+always_ignored: list[str] = []
 
 
 def is_on() -> bool:
@@ -25,18 +28,19 @@ def is_on() -> bool:
 
 
 def restart(max_entries: int, max_frames: int) -> None:
-    """With no entries, history is off. Tallies count events, so for them a ring of one is kept."""
+    """With no entries, history is off. Tallies and traces need events, and get a ring of one."""
     global _is_on
     with _lock:
-        bounds = (max_entries, max_frames) if max_entries else (min(_tallies, 1), 0)
+        bounds = (max_entries, max_frames) if max_entries else (min(_listeners, 1), 0)
         _core.set_history(*bounds, _SLOW_PATH, labels.current)
         _is_on = bool(max_entries)
+        uncaught.watch_threads(_is_on)
 
 
-def _count_tallies(change: int) -> None:
-    global _tallies
+def count_listeners(change: int) -> None:
+    global _listeners
     with _lock:
-        _tallies += change
+        _listeners += change
         if not _is_on:
             restart(0, 0)
 
@@ -45,7 +49,7 @@ class ThreadTally:
     """What the calling thread allocates from now on, less what any thread frees of that."""
 
     def __init__(self, core: _core.PoolCore) -> None:
-        _count_tallies(1)
+        count_listeners(1)
         self._tally = _core.open_tally(core)
 
     def read(self) -> tuple[int, int, int]:
@@ -53,7 +57,7 @@ class ThreadTally:
 
     def close(self) -> None:
         del self._tally
-        _count_tallies(-1)
+        count_listeners(-1)
 
 
 class Origin(NamedTuple):
@@ -99,8 +103,19 @@ class Dump(NamedTuple):
 
 def dump(cores: Iterable[_core.PoolCore], since: int | None = None) -> Dump:
     """The pools' blocks and, if `since` is given, all events from that position on."""
+    return Readings.one(lambda readings: plan_dump(readings, cores, since))
+
+
+def plan_dump(
+    readings: Readings, cores: Iterable[_core.PoolCore], since: int | None = None
+) -> Callable[[], Dump]:
     with_events = _is_on and since is not None
-    segments, blocks, events, stacks, dropped = _core.dump(tuple(cores), with_events, since or 0)
+    result = readings.add(_core.dump, tuple(cores), with_events, since or 0)
+    return lambda: _parse(result(), with_events)
+
+
+def _parse(result: Any, with_events: bool) -> Dump:
+    segments, blocks, events, stacks, dropped = result
     origins = {0: Origin([])}
     shared: dict[object, Frames] = {}  # so that a pickle has each stack once
     for key, (stack, *facts) in stacks.items():
@@ -122,7 +137,7 @@ def live_blocks(pools: dict[_core.PoolCore, str], only: Selection | None = None)
 
 def attribution(ignore: Ignore = ()) -> Attribution:
     """For stacks of this process."""
-    return Attribution(library_folders(), ignore)
+    return Attribution(library_folders(), ignore, always_ignored)
 
 
 def _after_fork() -> None:

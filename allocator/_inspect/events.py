@@ -1,12 +1,12 @@
 """The runtime's events, as the entries of a snapshot's `device_traces`."""
 
 import copy
-import sys
 from typing import Any
 
 from .. import _core
 from .._cuda.streams import NO_STREAM, PER_THREAD
 from .._history.recording import Origin
+from .._history.uncaught import Uncaught
 
 # In the order of `Action` in csrc/runtime/history.h
 _ACTIONS = (
@@ -30,6 +30,7 @@ def entries(
     origins: dict[int, Origin],
     pool_ids: dict[int, tuple[int, int]],
     live_captures: dict[_Where, int],
+    uncaught: list[Uncaught],
 ) -> list[tuple[int | None, _Record]]:
     """Those of these pools and origins, each with its device, or None if it is of every device.
 
@@ -38,7 +39,7 @@ def entries(
     found: list[tuple[int | None, _Record]] = []
     captures = dict(live_captures)
     frees: dict[_Where, tuple[_Record, Origin]] = {}
-    uncaught = _sizes_in_flight()
+    fatal = list(uncaught)
     no_frames: list[_Record] = []
     for number, device, pool, address, size, stream, time_us, stack, capture in reversed(rows):
         action, origin, where = _ACTIONS[number], origins.get(stack), (device, address)
@@ -61,8 +62,7 @@ def entries(
             capture = captures.pop(where, 0)
             frees.pop(where, None)
         elif action == "oom":
-            entry["caught"] = size not in uncaught
-            uncaught.discard(size)
+            entry["caught"] = _was_caught(size, time_us, fatal)
         elif action in _ANNOTATIONS:
             name = entry.setdefault("name", action)
             entry["action"] = "annotate"
@@ -87,11 +87,10 @@ def _add_origin(entry: _Record, origin: Origin) -> None:
         entry.update(copy.deepcopy(origin.note))
 
 
-def _sizes_in_flight() -> set[int]:
-    """Of the failed requests whose errors are being handled now, or last reached the top level."""
-    errors: dict[int, BaseException] = {}
-    for error in sys.exception(), getattr(sys, "last_value", None):
-        while error is not None and id(error) not in errors:
-            errors[id(error)] = error
-            error = error.__cause__ or error.__context__
-    return {getattr(e, "requested_bytes", 0) for e in errors.values() if isinstance(e, MemoryError)}
+def _was_caught(size: int, time_us: int, fatal: list[Uncaught]) -> bool:
+    """Failures come latest first, and each entry of `fatal` stands for only one."""
+    for each in fatal:
+        if each.size == size and each.time_us >= time_us:
+            fatal.remove(each)
+            return False
+    return True

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from .._history.frames import Attribution, Ignore, short_names
 from .._history.holders import Holders
+from .._history.reasons import to_show
 from .._sizes import format_bytes
 from .._text import printable
-from . import idle
+from . import idle, segment_lives
 from .history import Allocation, Failure, History, PoolId, Record, held, histories, pool_names
 
 _MAX_FAILURES = 5
@@ -80,11 +81,17 @@ def find(snapshot: Record, top: int | None = 10, ignore: Ignore = ()) -> list[Fi
         ]
         now = at(history.last_step, "at the end")
         graphs = table("Held for graphs", idle.held_for_graphs(idle.with_graph_stacks(history)))
-        _, shares = idle.pinning(history.segments)
+        reserves = segment_lives.reserves(history, snapshot, device)
+        _, shares = idle.pinning(history.segments, reserves)
         pinning = table("Idle memory that small arrays pin", shares)
         return Findings(device, peak, now, graphs, pinning, len(failures), last)
 
     return [on(device, history) for device, history in histories(snapshot).items()]
+
+
+def has_history(snapshot: Record) -> bool:
+    """Whether history was on, though a device or a pool may have no events in it."""
+    return bool(snapshot.get("history_is_on")) or any(snapshot["device_traces"])
 
 
 def pool_notes(snapshot: Record) -> list[str]:
@@ -121,6 +128,7 @@ def _facts(failure: Failure, names: dict[PoolId, str], attribution: Attribution)
         "limit": event.get("limit"),
         "pool_limit": event.get("pool_limit"),
         "reasons": event.get("reasons", {}),
+        "ruled_out": event.get("ruled_out", []),
         "advice": event.get("advice", []),
     }
 
@@ -130,9 +138,10 @@ def _failure_as_text(facts: Record) -> str:
     heading = f"A request for {format_bytes(facts['requested_bytes'])} failed"
     heading += f" at {file}:{facts['line']}" if facts["line"] else ""
     heading += f" in pool {facts['pool']!r}" if facts["pool"] else ""
+    reasons = to_show(facts["reasons"], facts["ruled_out"])
     lines = [
         heading + ", and the program went on" * facts["caught"],
-        *(f"  - {source}: {reason}" for source, reason in facts["reasons"].items()),
+        *(f"  - {source}: {reason}" for source, reason in reasons),
         *(["What would help:"] if facts["advice"] else []),
         *(f"  - {advice}" for advice in facts["advice"]),
     ]

@@ -81,6 +81,13 @@ class History:
             if each.start <= step < each.end and pool in (None, each.pool)
         ]
 
+    def pools_with_events(self) -> set[PoolId]:
+        return {
+            self._owners.pool(event, step)
+            for step, event in enumerate(self.events, 1)
+            if event["action"] != "annotate" and ("pool_id" in event or "addr" in event)
+        }
+
     def failures(self) -> list[Failure]:
         last_success = max((each.start for each in self.allocations), default=0)
         failures = []
@@ -95,12 +102,20 @@ class History:
 
     def captures(self) -> list[tuple[int, int]]:
         """The first and last step of each graph capture."""
-        return [(first, last) for first, last, _ in self._spans("capture", "stream")]
+        return [
+            (first, last)
+            for first, last, _ in self._spans("capture_begin", "capture_end", "stream")
+        ]
 
     def labels(self) -> list[tuple[int, int, str]]:
         """The same for each use of a label, with its name."""
-        spans = self._spans("label", "label_id")
+        spans = self._spans("label_begin", "label_end", "label_id")
         return [(first, last, event.get("label", "")) for first, last, event in spans]
+
+    def pauses(self) -> list[tuple[int, int, PoolId]]:
+        """The same for each pause, with its pool. A resume is noted after its memory is back."""
+        spans = self._spans("pause", "resume", "pool_id")
+        return [(first, last, event.get("pool_id", DEFAULT_POOL)) for first, last, event in spans]
 
     def captured(self) -> Iterator[Allocation]:
         """Those made while a capture was open, in order."""
@@ -111,15 +126,15 @@ class History:
             if each.start and spans and spans[-1][0] <= each.start:
                 yield each
 
-    def _spans(self, kind: str, paired_by: str) -> list[tuple[int, int, Record]]:
+    def _spans(self, begin: str, end: str, paired_by: str) -> list[tuple[int, int, Record]]:
         """One whose beginning or end was not recorded reaches that edge of the history."""
         spans = []
         begun: dict[object, tuple[int, Record]] = {}
         for step, event in enumerate(self.events, 1):
             if event["action"] == "annotate":
-                if event.get("name") == f"{kind}_begin":
+                if event.get("name") == begin:
                     begun[event.get(paired_by)] = step, event
-                elif event.get("name") == f"{kind}_end":
+                elif event.get("name") == end:
                     spans.append((begun.pop(event.get(paired_by), (0,))[0], step, event))
         spans += [(step, self.last_step, event) for step, event in begun.values()]
         return sorted(spans, key=lambda span: (span[0], -span[1]))

@@ -8,7 +8,7 @@ from .._sizes import MiB
 from .history import Allocation, History, Record, allocation_of
 
 # Any program with a small array has a segment or two that are nearly empty.
-_WORTH_LISTING = 8 * MiB
+WORTH_LISTING = 8 * MiB
 
 
 def with_graph_stacks(history: History) -> list[Record]:
@@ -63,10 +63,13 @@ def held_for_graphs(segments: list[Record]) -> list[Allocation]:
     ]
 
 
-def pinning(segments: list[Record]) -> tuple[list[Allocation], list[Allocation]]:
+def pinning(
+    segments: list[Record], reserves: set[int]
+) -> tuple[list[Allocation], list[Allocation]]:
     """The arrays in segments that are mostly cache, and the same sized by their shares of it.
 
-    An expandable segment gives its idle pages back, so nothing pins it.
+    An expandable segment gives its idle pages back, and a reserve is meant to stay, so nothing
+    pins either.
     """
     arrays, shares = [], []
     for segment in segments:
@@ -74,8 +77,8 @@ def pinning(segments: list[Record]) -> tuple[list[Allocation], list[Allocation]]
         idle = sum(block["size"] for block in blocks if block["state"] == "inactive")
         live = [block for block in blocks if block["state"] == "active_allocated"]
         used = sum(block["size"] for block in live)
-        if 0 < used < idle and not segment.get("is_expandable"):
+        if 0 < used < idle and not (segment.get("is_expandable") or segment["address"] in reserves):
             for block in live:
                 arrays.append(allocation_of(block, segment))
                 shares.append(replace(arrays[-1], size=idle * block["size"] // used))
-    return (arrays, shares) if sum(each.size for each in shares) >= _WORTH_LISTING else ([], [])
+    return (arrays, shares) if sum(each.size for each in shares) >= WORTH_LISTING else ([], [])

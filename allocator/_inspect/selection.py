@@ -45,7 +45,8 @@ class Scope(NamedTuple):
                 for pool in self.allocator.pools_on(self.device)
                 if not self.pool or pool.core is self.core
             }
-            return Holders.of(recording.live_blocks(pools, only), "Held now", attribution, top)
+            live = recording.live_blocks(pools, only)
+            return Holders.of(live, "Held now", attribution, top, by_label=True)
 
         peak = peak if only else stats_of(*self).peak_allocated_bytes
         snapshot = take_snapshot(self.allocator, only)
@@ -53,7 +54,7 @@ class Scope(NamedTuple):
         pool = pool_id(self.allocator, self.pool.id) if self.pool else None
         step = (history.pools[pool] if pool else history.total).peak_step(None if only else peak)
         blocks = held(history.live_at(step, pool), pool_names(snapshot))
-        holders = Holders.of(blocks, "Held at the peak", attribution, top)
+        holders = Holders.of(blocks, "Held at the peak", attribution, top, by_label=True)
         if holders.total_bytes < peak:
             holders.note = f"A higher peak, of {format_bytes(peak)}, is older than the history."
         return holders

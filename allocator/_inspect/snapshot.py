@@ -4,15 +4,16 @@ import dataclasses
 import hashlib
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 from .. import _core
 from .._cuda import driver
 from .._device.device import devices
-from .._history import recording
+from .._history import recording, uncaught
 from .._history.frames import library_folders
+from .._history.readings import Readings
 from .._history.recording import Block, Origin, Selection
 from .._options import show
 from .._pools.device_pool import DevicePool
@@ -36,20 +37,19 @@ class _Segment(NamedTuple):
     stretches: list[list[Block]]  # the mapped ones
 
 
-def _dump(
-    allocator: Allocator, indices: list[int], since: int | None = None
-) -> tuple[list[_Segment], recording.Dump]:
-    pools = [pool for index in indices for pool in up_to_date_pools(allocator, index)]
-    dump = recording.dump([pool.core for pool in pools], since)
+def _pools_on(allocator: Allocator, indices: list[int]) -> list[DevicePool]:
+    return [pool for index in indices for pool in up_to_date_pools(allocator, index)]
+
+
+def _layout(pools: list[DevicePool], dump: recording.Dump) -> list[_Segment]:
     stretches = {
         serial: list(_mapped_stretches(list(blocks)))
         for serial, blocks in itertools.groupby(dump.blocks, lambda block: block.segment)
     }
-    listed = [
+    return [
         _Segment(pools[owner], serial, address, large, expandable, stream, stretches[serial])
         for owner, serial, address, large, expandable, stream in dump.segments
     ]
-    return listed, dump
 
 
 def pool_id(allocator: Allocator, pool: int) -> tuple[int, int]:
@@ -58,9 +58,47 @@ def pool_id(allocator: Allocator, pool: int) -> tuple[int, int]:
 
 def take_snapshot(allocator: Allocator, only: Selection | None = None) -> _Record:
     """With `only`, other allocations are left out of the history, and their blocks look free."""
-    layout, dump = _dump(allocator, sorted(devices), only.start if only else 0)
+    return Readings.one(lambda readings: plan_snapshot(readings, allocator, only))
+
+
+def plan_snapshot(
+    readings: Readings, allocator: Allocator, only: Selection | None = None
+) -> Callable[[], _Record]:
+    """The function that it returns does the slow part, and reads nothing that can change."""
+    pools = _pools_on(allocator, sorted(devices))
+    dump = recording.plan_dump(readings, [pool.core for pool in pools], only.start if only else 0)
     names = dict(allocator.pool_names)
     pool_ids = {pool: pool_id(allocator, pool) for pool in names}
+    device_count = max(driver.device_count(), 1 + max(devices, default=0))
+    used = [index for index in list(devices) if index in allocator.device_pools] or [0]
+    set_aside, fatal = _set_aside(allocator, device_count), uncaught.so_far()
+    facts = {
+        "format_version": FORMAT_VERSION,
+        "simulated": _is_simulated(),
+        "allocator_settings": {
+            name: show(value) if isinstance(value, Fraction) else value
+            for name, value in dataclasses.asdict(allocator.options).items()
+        },
+        "library_folders": library_folders(),
+        "history_is_on": recording.is_on(),
+        "pools": [
+            {"id": pool_ids[pool], "name": name, **set_aside.get(pool, {})}
+            for pool, name in names.items()
+        ],
+    }
+    return lambda: facts | _contents(pools, dump(), pool_ids, only, fatal, used, device_count)
+
+
+def _contents(
+    pools: list[DevicePool],
+    dump: recording.Dump,
+    pool_ids: dict[int, tuple[int, int]],
+    only: Selection | None,
+    fatal: list[uncaught.Uncaught],
+    used: list[int],
+    device_count: int,
+) -> _Record:
+    layout = _layout(pools, dump)
     origins = {key: each for key, each in dump.origins.items() if not only or only.admits(each)}
 
     segments = [
@@ -76,33 +114,14 @@ def take_snapshot(allocator: Allocator, only: Selection | None = None) -> _Recor
         for block in itertools.chain(*segment.stretches)
         if block.capture and block.state == _core.BLOCK_ALLOCATED
     }
-    device_count = max(driver.device_count(), 1 + max(devices, default=0))
-    used = [index for index in list(devices) if index in allocator.device_pools] or [0]
     traces: list[list[_Record]] = [[] for _ in range(device_count)]
-    for device, entry in events.entries(dump.events, origins, pool_ids, captures):
+    for device, entry in events.entries(dump.events, origins, pool_ids, captures, fatal):
         if device is not None:
             traces[device].append(entry)
             continue
         for index in used:
             traces[index].append(dict(entry))  # PyTorch's viewer changes entries in place.
-
-    set_aside = _set_aside(allocator, device_count)
-    return {
-        "format_version": FORMAT_VERSION,
-        "simulated": _is_simulated(),
-        "allocator_settings": {
-            name: show(value) if isinstance(value, Fraction) else value
-            for name, value in dataclasses.asdict(allocator.options).items()
-        },
-        "library_folders": library_folders(),
-        "dropped_events": dump.dropped,
-        "pools": [
-            {"id": pool_ids[pool], "name": name, **set_aside.get(pool, {})}
-            for pool, name in names.items()
-        ],
-        "segments": segments,
-        "device_traces": traces,
-    }
+    return {"dropped_events": dump.dropped, "segments": segments, "device_traces": traces}
 
 
 def _set_aside(allocator: Allocator, device_count: int) -> dict[int, dict[str, list[int]]]:
@@ -174,7 +193,8 @@ def _block(base: int, row: Block, origin: Origin | None) -> _Record:
 def layout_digest(allocator: Allocator, device_indices: list[int]) -> str:
     """It leaves out addresses, serial numbers and stream handles, which differ between runs."""
     descriptions = []
-    layout, _ = _dump(allocator, device_indices)
+    pools = _pools_on(allocator, device_indices)
+    layout = _layout(pools, recording.dump([pool.core for pool in pools]))
     for pool, members in itertools.groupby(layout, lambda segment: segment.pool):
         streams: dict[int, int] = {}
         segments = [

@@ -16,7 +16,7 @@ from allocator._inspect.plain_data import (
     load_json,
     load_pickle,
 )
-from allocator._inspect.snapshot_schema import FORMAT_VERSION, check_snapshot
+from allocator._inspect.snapshot_schema import FORMAT_VERSION, PROFILER_TRACE, check_snapshot
 from allocator._sizes import format_bytes
 from allocator._text import printable
 
@@ -36,6 +36,8 @@ _HEAD_BYTES = 1024
 _CHUNK_BYTES = 1 << 20
 _PICKLE_PROTOCOL = 4  # The newest that PyTorch's viewer reads.
 _JSON_START = re.compile(r"\s*(\{|\[\s*([\[\]{]|$))")
+# A profiler trace can be too large to load, or not quite JSON, so its start is looked at first.
+_PROFILER_START = re.compile(rb'\s*\{\s*"(schemaVersion|deviceProperties|traceEvents)"')
 
 
 class SnapshotError(ValueError):
@@ -102,6 +104,12 @@ def _read_bytes(path: StrPath, stored_size: int | None) -> bytes:
         chunk = file.read(_HEAD_BYTES)
         if not chunk:
             raise DataError("the file is empty")
+        if _PROFILER_START.match(chunk):
+            raise DataError(PROFILER_TRACE)
+        if chunk.startswith(b"op,id,size,stream"):
+            raise DataError(
+                "this is a CSV trace, which is for `replay`; record with `run --report` instead"
+            )
         if not looks_like_snapshot(chunk):
             raise DataError("not a memory snapshot (PyTorch's format, as JSON or a binary pickle)")
         if stored_size and is_pickle(chunk):

@@ -7,6 +7,11 @@ from allocator._inspect.plain_data import MAX_DEPTH, MAX_VALUES, TOO_DEEP, DataE
 
 FORMAT_VERSION = 1
 MAX_DEVICES = 1024
+PROFILER_TRACE = (
+    "this is a profiler trace, as from torch.profiler, and not a memory snapshot; call "
+    "torch.cuda.memory._record_memory_history() before the work and "
+    "torch.cuda.memory._dump_snapshot(path) after it"
+)
 
 Record = dict[str, Any]
 # Returns the value to keep, or raises `_Mismatch`.
@@ -24,6 +29,9 @@ def check_snapshot(data: Any, file_size: int) -> Record:
     """Return `data` as a complete snapshot, or raise `DataError`."""
     if isinstance(data, list) and all(type(item) is dict and "blocks" in item for item in data[:1]):
         data = {"segments": data}  # What `torch.cuda.memory_snapshot()` returns.
+    first = data[0] if isinstance(data, list) and data else data
+    if isinstance(first, dict) and "segments" not in first and first.keys() & {"traceEvents", "ph"}:
+        raise DataError(PROFILER_TRACE)
     if not isinstance(data, dict):
         raise DataError("not a memory snapshot: it has no 'segments'")
     version = data.get("format_version")
@@ -162,6 +170,7 @@ class _Checker:
             "limit": _unsigned,
             "pool_limit": _unsigned,
             "reasons": self._reasons,
+            "ruled_out": self._list_of(_text),
             "advice": self._list_of(_text),
             "caught": _flag,
             "frames": self._stack,
@@ -171,6 +180,8 @@ class _Checker:
         fields: dict[str, _Check] = {
             "format_version": _unsigned,
             "simulated": _flag,
+            "history_is_on": _flag,
+            "gaps": self._list_of(_text),
             "dropped_events": _unsigned,
             "library_folders": self._list_of(_text),
             "pools": self._list_of(self._pool),

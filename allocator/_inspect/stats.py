@@ -1,11 +1,13 @@
 """Statistics. Reading them never synchronises, never starts CUDA, and is safe during a capture."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from .. import _core
 from .._cuda.streams import HOST
 from .._device.device import devices
+from .._history.readings import Readings
 from .._pools import shared
 from .._pools.device_pool import DevicePool, PinnedPool
 from .._pools.pool import Allocator, PoolState
@@ -74,17 +76,34 @@ def up_to_date_host(allocator: Allocator, pool: PoolState | None) -> PinnedPool:
 
 def stats_of(allocator: Allocator, device: int, pool: PoolState | None = None) -> MemoryStats:
     """Of one pool, or of all together."""
+    return measured(*_cores(allocator, device, pool))
+
+
+def measured(whole: _core.PoolCore, parts: tuple[_core.PoolCore, ...]) -> MemoryStats:
+    return _as_stats(_core.measure(whole, parts), parts)
+
+
+def plan_stats(
+    readings: Readings, allocator: Allocator, device: int, pool: PoolState | None = None
+) -> Callable[[], MemoryStats]:
+    whole, parts = _cores(allocator, device, pool)
+    figures = readings.add(_core.measure, whole, parts)
+    return lambda: _as_stats(figures(), parts)
+
+
+def _cores(
+    allocator: Allocator, device: int, pool: PoolState | None
+) -> tuple[_core.PoolCore, tuple[_core.PoolCore, ...]]:
     if device == HOST:
         core = up_to_date_host(allocator, pool).core
-        return _measured(core, (core,))
+        return core, (core,)
     bring_up_to_date(device)
     core = allocator.budget(device, pool).core
     parts = (core,) if pool else tuple(each.core for each in allocator.pools_on(device))
-    return _measured(core, parts)
+    return core, parts
 
 
-def _measured(core: _core.PoolCore, parts: tuple[_core.PoolCore, ...]) -> MemoryStats:
-    figures: dict[str, Any] = _core.measure(core, parts)
+def _as_stats(figures: dict[str, Any], parts: tuple[_core.PoolCore, ...]) -> MemoryStats:
     figures["wait_seconds"] = figures["wait_nanoseconds"] / 1e9
     figures["shared_bytes"] = shared.bytes_in(parts)
     return MemoryStats(**{name: figures[name] for name in _FIELDS})

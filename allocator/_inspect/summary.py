@@ -4,10 +4,11 @@ import html
 
 from .._cuda.streams import HOST
 from .._device.device import devices
+from .._history.readings import Readings
 from .._pools.pool import Allocator, PoolState
 from .._sizes import format_bytes
 from .._text import printable
-from .stats import MemoryStats, stats_of
+from .stats import MemoryStats, plan_stats
 
 _COLUMNS = {
     "allocated": "allocated_bytes",
@@ -24,13 +25,29 @@ HEADER = ["pool", *_COLUMNS]
 class Table:
     """One device's figures, as text."""
 
-    def __init__(self, allocator: Allocator, device: int) -> None:
-        total = stats_of(allocator, device)
-        if device == HOST:
-            self.title, self.rows = "Host", [_row("pinned", total)]
-        else:
-            self.title, self.rows = f"Device {device}", _rows_of_pools(allocator, device, total)
-        self.footer = (
+    def __init__(self, allocator: Allocator, device: int, readings: Readings | None = None) -> None:
+        """With `readings`, it shows the moment at which the caller takes them."""
+        own = readings or Readings()
+        self.title = "Host" if device == HOST else f"Device {device}"
+        self._total = plan_stats(own, allocator, device)
+        pools = [] if device == HOST else _pools(allocator, device)
+        self._rows = [
+            (_name(allocator, device, pool), plan_stats(own, allocator, device, pool))
+            for pool in pools
+        ]
+        if len(pools) != 1:
+            self._rows.append(("all pools" if pools else "pinned", self._total))
+        if not readings:
+            own.take()
+
+    @property
+    def rows(self) -> list[list[str]]:
+        return [_row(name, stats()) for name, stats in self._rows]
+
+    @property
+    def footer(self) -> str:
+        total = self._total()
+        return (
             f"{total.allocations:,} live in {_count(total.segments, 'segment')}, "
             f"{format_bytes(total.fragmented_bytes)} fragmented; {_count(total.hits, 'hit')}, "
             f"{_count(total.misses, 'miss', 'es')}, "
@@ -60,13 +77,9 @@ def _count(number: int, noun: str, ending: str = "s") -> str:
     return f"{number:,} {noun}{ending * (number != 1)}"
 
 
-def _rows_of_pools(allocator: Allocator, device: int, total: MemoryStats) -> list[list[str]]:
+def _pools(allocator: Allocator, device: int) -> list[PoolState]:
     closed = [pool for pool in list(allocator.device_pools.get(device, ())) if pool.closed]
-    rows = [
-        _row(_name(allocator, device, pool), stats_of(allocator, device, pool))
-        for pool in [allocator.default, *list(allocator.named.values()), *closed]
-    ]
-    return [*rows, _row("all pools", total)] if len(rows) > 1 else rows
+    return [allocator.default, *list(allocator.named.values()), *closed]
 
 
 def _name(allocator: Allocator, device: int, pool: PoolState) -> str:

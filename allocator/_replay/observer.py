@@ -20,10 +20,13 @@ from .._pools.pool import Allocator, PoolState
 
 def serving_pool() -> PoolState:
     """The pool that the calling thread's next array comes from."""
-    allocator = last_installed()
     owner = getattr(cupy.cuda.get_allocator(), "__self__", None)
-    if state := getattr(owner, "_state", None):
-        return state  # type: ignore[no-any-return]
+    return getattr(owner, "_state", None) or entered_pool()
+
+
+def entered_pool() -> PoolState:
+    """The same for an attached library, which does not go through CuPy's allocator."""
+    allocator = last_installed()
     entered = contexts.of_caller()[:1]
     named = list(allocator.named.values()) if entered else []
     return next((state for state in named if state.routes in entered), allocator.default)

@@ -165,6 +165,9 @@ class TraceBuilder:
         else:
             self._step("pool", pool=self._pool(pool), options=options)
 
+    def mark_gap(self, cause: str) -> None:
+        self.notes.append(f"from event {len(self._sizes) + 1:,} on, it is not complete: {cause}")
+
     def trim(self, pool: str) -> None:
         self._step("trim", pool=self._pool(pool))
 

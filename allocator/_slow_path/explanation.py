@@ -1,6 +1,6 @@
 """Errors that give every reason: for each source of memory, why it did not serve the request."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from .. import _core
@@ -50,13 +50,19 @@ def _with_facts(error: _Error, request: Request, **facts: object) -> _Error:
 
 
 def _log(
-    request: Request, free: int, reasons: dict[str, str], advice: list[str], is_oom: bool
+    request: Request,
+    free: int,
+    reasons: dict[str, str],
+    advice: list[str],
+    is_oom: bool,
+    ruled_out: Sequence[str] = (),
 ) -> None:
     pool, size = request.pool, min(request.size, _LARGEST_LOGGED)
     note = {
         "limit": pool.overall.limit,
         "pool_limit": pool.budget.limit,
         "reasons": dict(reasons),
+        "ruled_out": list(ruled_out),
         "advice": list(advice),
     }
     _core.log_failure(
@@ -112,8 +118,10 @@ def fragmentation(request: Request, figures: dict[str, int]) -> FragmentationErr
 def out_of_memory(request: Request, attempts: Attempts) -> Exhausted:
     """Build the error that gives every reason. It needs the device's lock."""
     found, pool = _Diagnosis(request, attempts), request.pool
-    reasons, advice = dict(found.reasons()), list(found.advice())
-    _log(request, found.free, reasons, advice, is_oom=True)
+    ranked = sorted(found.reasons(), key=lambda reason: not reason[2])
+    reasons, advice = {source: text for source, text, _ in ranked}, list(found.advice())
+    ruled_out = [source for source, _, applies in ranked if not applies]
+    _log(request, found.free, reasons, advice, is_oom=True, ruled_out=ruled_out)
     if found.holders:
         reasons = {"live arrays": found.holders.in_one_line(), **reasons}
     error = Exhausted(f"Out of memory allocating {request.size:,} bytes")
@@ -130,6 +138,7 @@ def out_of_memory(request: Request, attempts: Attempts) -> Exhausted:
         device_total_bytes=pool.overall.device_bytes,
         capture_open=found.capture_open,
         reasons=reasons,
+        ruled_out=ruled_out,
         advice=advice,
         holders=found.holders,
     )
@@ -152,38 +161,49 @@ class _Diagnosis:
         self.on_other_streams = max(0, cached[0] - cached[1])
         has_limit = bool(self.pool.budget.limit or self.pool.overall.limit)
         self.limited = has_limit and self.pool.room() < request.rounded
+        # Past its own limit, only the pool's own memory is in the way.
+        self.at_own_limit = self.pool.budget.room < request.rounded
+        self.in_the_way = [self.pool] if self.at_own_limit else self.pools
+        self.figures = self.own if self.at_own_limit else self.overall
         self.holders = self._holders() if recording.is_on() else Holders()
 
     def _holders(self) -> Holders:
-        """Past its own limit, only the pool's own arrays are in the way."""
-        pools = [self.pool] if self.pool.budget.room < self.request.rounded else self.pools
-        blocks = recording.live_blocks({pool.core: pool.name for pool in pools})
-        live = (block._replace(label=None) for block in blocks)  # so that each line is named once
-        return Holders.of(live, "Held at the failure", recording.attribution(), _HOLDERS_NAMED)
+        blocks = recording.live_blocks({pool.core: pool.name for pool in self.in_the_way})
+        return Holders.of(blocks, "Held at the failure", recording.attribution(), _HOLDERS_NAMED)
 
-    def reasons(self) -> Iterator[tuple[str, str]]:
+    def reasons(self) -> Iterator[tuple[str, str, object]]:
+        """Each source of memory, why it did not serve, and whether it had a part in the failure."""
+        attempts, figures = self.attempts, self.figures
+        # Nothing that is held or freed matters to a request that could never fit.
+        could_fit = not attempts.hopeless
         if self.request.purpose:
-            yield "request", f"it is for {self.request.purpose}"
-        yield "limit", self._limit()
-        yield "fragmentation", self._fragmentation()
-        yield "other streams", self._other_streams()
-        yield "pending frees", self._amount("pending", "waits for recorded streams")
-        yield "idle segments", self._idle()
+            yield "request", f"it is for {self.request.purpose}", True
+        yield "limit", self._limit(), self.limited
+        yield "fragmentation", self._fragmentation(), could_fit and self.own["fragments"]
+        yield "other streams", self._other_streams(), could_fit and self.on_other_streams
+        pending = self._amount("pending", "waits for recorded streams")
+        yield "pending frees", pending, could_fit and figures["pending_bytes"]
+        idle = attempts.released_bytes or any(pool.core.idle for pool in self.in_the_way)
+        yield "idle segments", self._idle(), could_fit and idle
         for pool in self.pools:
             if pool.name != "default" or pool is not self.pool:
                 core, state = pool.core, " (closed)" * pool.budget.closed
                 usage = f"{size_of(core.allocated)} in use of {size_of(core.reserved)} held"
                 kept = f", with a reserve of {size_of(core.reserve)}" * bool(core.reserve)
                 kept += f", and {size_of(core.paused_bytes)} paused" * core.paused
-                yield f"pool {pool.name!r}{state}", usage + kept
-        yield "graphs", self._amount("graph", "is held for graphs, captured or being captured")
-        yield "capture", self._capture()
-        yield "garbage collector", self._skipped() or "ran, and did not free enough"
-        yield "on_oom callbacks", self._callbacks()
-        yield "device", self._device()
+                applies = could_fit and pool in self.in_the_way and (core.reserved or core.paused)
+                yield f"pool {pool.name!r}{state}", usage + kept, applies
+        graphs = self._amount("graph", "is held for graphs, captured or being captured")
+        yield "graphs", graphs, could_fit and figures["graph_bytes"]
+        yield "capture", self._capture(), could_fit and self.capture_open
+        collector = self._skipped() or "ran, and did not free enough"
+        yield "garbage collector", collector, could_fit and not attempts.collected
+        callbacks = self.request.allocator.oom_callbacks
+        yield "on_oom callbacks", self._callbacks(), could_fit and callbacks
+        yield "device", self._device(), not self.limited or self.free < self.request.rounded
 
     def _amount(self, kind: str, verb: str) -> str:
-        count = self.overall[f"{kind}_bytes"]
+        count = self.figures[f"{kind}_bytes"]
         return f"{size_of(count)} {verb}" if count else "none"
 
     def _limit(self) -> str:
@@ -222,7 +242,7 @@ class _Diagnosis:
         )
 
     def _idle(self) -> str:
-        idle = sum(pool.core.idle for pool in self.pools)
+        idle = sum(pool.core.idle for pool in self.in_the_way)
         released = self.attempts.released_bytes
         done = f"released {size_of(released)}, which was not enough" if released else ""
         why = self._skipped() or "not released, as that would not be enough"
@@ -266,29 +286,31 @@ class _Diagnosis:
         if self.attempts.hopeless:
             yield "Ask for less at a time: process the data in pieces, or check the array's shape."
             return
-        if self.capture_open and self.overall["cached_bytes"]:
+        if self.capture_open and self.figures["cached_bytes"]:
             yield "Call allocator.empty_cache() before the capture begins, or retry after it ends."
         room = max(0, min(self.pool.room(), self.free))
-        fragmented = self.overall["fragmented_bytes"] + room >= wanted > room
+        fragmented = self.figures["fragmented_bytes"] + room >= wanted > room
         if fragmented and not options.expandable:
             yield "Use expandable=True, which can put the fragmented memory to use."
         if fragmented:
             yield "Give long-lived arrays a pool of their own, with allocator.mempool()."
         if self.on_other_streams and not options.share_streams:
             yield "Turn share_streams on."
-        if self.overall["graph_bytes"] and captures.any_closed_graph_lives():
+        if self.figures["graph_bytes"] and captures.any_closed_graph_lives():
             yield "Drop graphs that are no longer needed, or capture them into one pool=."
         if not self.limited and self.held_by_others >= wanted - room > 0:
             yield "Empty other libraries' caches, as with allocator.on_oom(torch.cuda.empty_cache)."
-        if not self.overall["allocated_bytes"]:
-            yield "Ask for less at a time, or use a larger device."
+        if not self.figures["allocated_bytes"]:
+            yield "Ask for less at a time" + ("." if self.limited else ", or use a larger device.")
             return
+        only = f"pool={self.pool.name!r}" * self.at_own_limit
+        whose = " in this pool" * self.at_own_limit
         lines = (
-            "allocator.holders() lists the lines that hold the rest"
+            f"allocator.holders({only}) lists the lines that hold the rest"
             if self.holders
             else "`python -m allocator run --report FILE` shows which lines hold the rest"
         )
         yield (
-            f"Free some of the {size_of(self.overall['allocated_bytes'])} of live arrays. "
+            f"Free some of the {size_of(self.figures['allocated_bytes'])} of live arrays{whose}. "
             f"Cached FFT plans count (cupy.fft.config.get_plan_cache().clear()), and {lines}."
         )

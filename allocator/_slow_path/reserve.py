@@ -85,6 +85,7 @@ def _add(pool: DevicePool, size: int) -> None:
         return
     pool.small_arrays_from = fit.segment, fit.offset + size
     pool.core.set_reserve(fit.segment.address + fit.offset, size)
+    _core.log_note({"name": "reserve", "addr": fit.segment.address + fit.offset, "size": size})
     if pool.closed:  # by another thread, meanwhile
         give_up(pool)
     if not pool.store.is_native:  # The backing's own work on it may still be queued.

@@ -86,9 +86,15 @@ static inline Block *take_cached(RoutesObject *pool, size_t size, int device, in
     return pool_alloc(&pool->routes, size, &place, false, with_stack ? stack_of_caller() : NULL);
 }
 
-static __attribute__((noinline)) Block *take_with_gil(size_t size, int device, intptr_t stream)
+/* PyTorch names the stream of the allocation, which may be gone by now, so it is never asked. */
+static inline void free_block(Block *block, int device)
 {
-    PyGILState_STATE gil = enter_python();
+    if (UNLIKELY(pool_free(block, &(Place){device, NO_STREAM, 0})))
+        events_process_later();
+}
+
+static Block *take_or_serve(size_t size, int device, intptr_t stream)
+{
     RoutesObject *pool = pool_in_context(default_pool());
     Block *block = take_cached(pool, size, device, stream, true);
 
@@ -100,17 +106,41 @@ static __attribute__((noinline)) Block *take_with_gil(size_t size, int device, i
             __atomic_store_n(&client.driver_started, true, __ATOMIC_RELEASE);
         Py_XDECREF(handle);
     }
+    return block;
+}
+
+static Block *take_traced(size_t size, int device, intptr_t stream)
+{
+    PyObject *type, *value, *traceback;
+    PyObject *finish =
+        PyObject_CallMethod(client.callbacks, "begin_request", "kin", size, device, stream);
+
+    if (!finish)
+        return NULL;
+    Block *block = take_or_serve(size, device, stream);
+    runtime_lock();
+    uint64_t address = block ? block_address(block) : 0;
+    runtime_unlock();
+    PyErr_Fetch(&type, &value, &traceback);
+    Py_XDECREF(PyObject_CallFunction(finish, "k", address));
+    Py_DECREF(finish);
+    if (type)
+        PyErr_Restore(type, value, traceback);
+    else if (block && PyErr_Occurred())
+        free_block(block, device); /* The caller throws. */
+    return block;
+}
+
+static __attribute__((noinline)) Block *take_with_gil(size_t size, int device, intptr_t stream)
+{
+    PyGILState_STATE gil = enter_python();
+    bool is_traced = LOAD(history.is_traced) && python_reachable();
+    Block *block = (is_traced ? take_traced : take_or_serve)(size, device, stream);
+
     if (LOAD(history.dead))
         stacks_collect();
     leave_python(gil);
     return block;
-}
-
-/* PyTorch names the stream of the allocation, which may be gone by now, so it is never asked. */
-static inline void free_block(Block *block, int device)
-{
-    if (UNLIKELY(pool_free(block, &(Place){device, NO_STREAM, 0})))
-        events_process_later();
 }
 
 static uint64_t allocate(size_t size, int device, intptr_t stream)

@@ -115,16 +115,28 @@ HeapStatus heap_assign(Heap *heap, Segment *segment, Range range, Arena *arena,
     return HEAP_OK;
 }
 
-static bool is_edge(const Block *block)
+static const Extent *extent_at(const Segment *segment, uint64_t offset)
 {
-    return !block || !block_is_mapped(block);
+    return segment->pages ? segment->pages[offset / HEAP_PAGE].extent : &segment->whole;
+}
+
+/* A wholly free segment can go back, and a wholly free page can be mapped wherever it is needed. */
+static uint64_t bytes_in_partly_used_extents(Run run)
+{
+    uint64_t start = run.first->offset, end = start + run.size;
+    const Extent *first = extent_at(run.first->segment, start);
+    const Extent *last = extent_at(run.first->segment, end - 1);
+    uint64_t head = first->offset < start ? first->offset + first->size - start : 0;
+    uint64_t tail = end < last->offset + last->size ? end - last->offset : 0;
+
+    return MIN(head + tail, run.size);
 }
 
 static bool count_cached(Run run, void *context)
 {
     Census *census = context;
     const Block *block = run.first;
-    uint64_t pieces = 0;
+    uint64_t pieces = 0, fragmented = bytes_in_partly_used_extents(run);
 
     for (uint64_t left = run.size; left; left -= block->size, block = block->next) {
         census->largest_free = MAX(census->largest_free, block->size);
@@ -132,10 +144,8 @@ static bool count_cached(Run run, void *context)
         pieces += block == run.first || block->arena->stream != block->prev->arena->stream;
     }
     census->free_blocks += pieces;
-    if (!is_edge(run.first->prev) || !is_edge(block)) {
-        census->fragments += pieces;
-        census->fragmented_bytes += run.size;
-    }
+    census->fragments += fragmented ? pieces : 0;
+    census->fragmented_bytes += fragmented;
     return true;
 }
 

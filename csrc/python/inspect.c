@@ -239,6 +239,30 @@ static PyObject *read_tally(PyObject *UNUSED(module), PyObject *handle)
     return Py_BuildValue("kkk", copy.peak, copy.bytes, copy.allocations);
 }
 
+static PyObject *set_traced(PyObject *UNUSED(module), PyObject *flag)
+{
+    runtime_lock();
+    STORE(history.is_traced, flag == Py_True);
+    history.freed.count = 0;
+    runtime_unlock();
+    Py_RETURN_NONE;
+}
+
+static PyObject *take_freed(PyObject *UNUSED(module), PyObject *UNUSED(nothing))
+{
+    runtime_lock();
+    Vector freed = history.freed;
+    history.freed = (Vector){0};
+    runtime_unlock();
+
+    PyObject *list = PyList_New(0);
+    for (size_t i = 0; list && i < freed.count; i++)
+        if (!list_append_new(list, PyLong_FromUnsignedLong(((uint64_t *)freed.items)[i])))
+            Py_CLEAR(list);
+    host_free(freed.items);
+    return list;
+}
+
 PyMethodDef inspect_functions[] = {
     {"measure", measure, METH_VARARGS, NULL},
     {"dump", dump, METH_VARARGS, NULL},
@@ -247,5 +271,7 @@ PyMethodDef inspect_functions[] = {
     {"begin_period", begin_period, METH_NOARGS, NULL},
     {"open_tally", open_tally, METH_VARARGS, NULL},
     {"read_tally", read_tally, METH_O, NULL},
+    {"set_traced", set_traced, METH_O, NULL},
+    {"take_freed", take_freed, METH_NOARGS, NULL},
     {NULL},
 };

@@ -61,6 +61,14 @@ void history_append(Event event)
         add_to_tallies(&event);
 }
 
+void history_queue_free(uint64_t address)
+{
+    uint64_t *slot = history.is_traced ? vector_push(&history.freed, sizeof *slot) : NULL;
+
+    if (slot)
+        *slot = address;
+}
+
 size_t history_oldest(void)
 {
     bool wrapped = history.written - history.started > history.capacity;

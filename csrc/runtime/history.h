@@ -56,7 +56,10 @@ typedef struct {
     size_t period; /* the position where a tracked block last began or ended */
     Event *events;
     Tally *tallies;
-    Stack *dead; /* unreferenced, and waiting to be destroyed outside the lock */
+    /* A trace learns of frees from here, since some come from threads that cannot call Python. */
+    int is_traced;
+    Vector freed; /* uint64_t: addresses */
+    Stack *dead;  /* unreferenced, and waiting to be destroyed outside the lock */
 } History;
 
 extern History history;
@@ -67,6 +70,9 @@ void stack_release(Stack *);
 
 /* Stamps the time, and retains the stack. Does nothing while history is off. */
 void history_append(Event);
+
+/* Does nothing unless a trace is being recorded. */
+void history_queue_free(uint64_t address);
 
 /* The position of the oldest event that the ring still has. */
 size_t history_oldest(void);

@@ -107,6 +107,9 @@ static __attribute__((noinline)) void log_free(const Block *block)
 {
     const PoolCore *core = core_of(block->segment->account);
 
+    history_queue_free(block_address(block));
+    if (block->segment->account->paused_parent)
+        return;
     history_append((Event){ACTION_FREE_REQUESTED, core->device, core->pool_id, block_address(block),
                            block->requested, arena_key(block->arena), .stack = block->stack,
                            .capture = block->arena->capture});
@@ -117,7 +120,7 @@ bool pool_free(Block *block, const Place *place)
     bool more_to_do = true, scan_is_due = false;
 
     runtime_lock();
-    if (UNLIKELY(history.capacity) && !block->segment->account->paused_parent)
+    if (UNLIKELY(history.capacity))
         log_free(block);
     net_freed += block->size;
     bool needs_slow_path = block->streams || graph_may_use(block, place->capture, &scan_is_due);

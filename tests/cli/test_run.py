@@ -67,17 +67,6 @@ threading.Thread(target=work).start()
     assert (list(trace.sizes), list(trace.streams)) == ([MiB, 5 * MiB, -1], [0, 1, 1])
 
 
-def test_run_and_its_trace_say_that_an_attached_library_is_left_out(run, tmp_path):
-    source = """
-import allocator, cupy
-from tests.internals import attachment
-attachment.attached["numba"] = None
-cupy.empty(1)
-"""
-    assert "only CuPy's arrays, and none of numba" in run(source, "--trace", "out.csv").stderr
-    assert "'numba' was attached" in read_trace(tmp_path / "out.csv").notes[0]
-
-
 def test_it_warns_if_the_program_replaces_the_allocator(run):
     assert "replaced the allocator" in run("import cupy; cupy.cuda.set_allocator(None)").stderr
 

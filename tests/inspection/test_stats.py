@@ -177,3 +177,13 @@ def test_a_different_placement_gives_a_different_key(any_pool):
     assert len(set(keys)) == 4
     arrays.clear()
     assert allocator.layout_key() == keys[2]
+
+
+def test_with_expandable_memory_only_partly_used_pages_are_fragmented():
+    allocator.install(expandable=True)
+    arrays = [empty(32 * MiB) for _ in range(8)]
+    del arrays[::2]
+    assert (stats().cached_bytes, stats().fragmented_bytes) == (128 * MiB, 0)
+    reserved = stats().reserved_bytes
+    arrays.append(empty(128 * MiB - 3 * MiB))  # It is made of the free pages.
+    assert (stats().reserved_bytes, stats().fragmented_bytes) == (reserved, 3 * MiB)

@@ -88,11 +88,11 @@ def test_the_error_gives_every_reason():
     assert list(error.reasons) == [
         "limit",
         "fragmentation",
+        "pool 'weights\\x1b[31m'",
+        "graphs",
         "other streams",
         "pending frees",
         "idle segments",
-        "pool 'weights\\x1b[31m'",
-        "graphs",
         "capture",
         "garbage collector",
         "on_oom callbacks",
@@ -104,15 +104,16 @@ def test_the_error_gives_every_reason():
     for words in (
         "960.00 MiB reserved of the overall 1.00 GiB",
         "128.00 MiB is free in 4 pieces beside live arrays; the largest free piece is 32.00 MiB",
-        "other streams: off (share_streams=False)",
+        "  - not the cause: other streams, pending frees, idle segments, capture, garbage "
+        "collector, on_oom callbacks, device\nWhat would help",
         "192.00 MiB is held for graphs",
-        "on_oom callbacks: off",
-        "other libraries and processes hold",
         "Raise the limit by at least 36.00 MiB",
         "expandable=True",
         "get_plan_cache()",
     ):
         assert words in text
+    assert ": off" not in text
+    assert error.reasons["other streams"].startswith("off (share_streams=False)")
     error = pickle.loads(pickle.dumps(error))
     assert (error.requested_bytes, error.limit, error.pool) == (100 * MiB, GiB, "default")
     assert (error.fragmented_bytes, error.largest_free_bytes) == (128 * MiB, 32 * MiB)

@@ -1,6 +1,7 @@
 """Questions that people ask of real programs, answered in the page."""
 
 import sys
+from pathlib import Path
 
 import cupy
 import pytest
@@ -13,7 +14,8 @@ from tests.support import GiB, MiB
 
 def place(offset=0):
     """The caller's line, as the page names it."""
-    return f"test_programs.py:{sys._getframe(1).f_lineno + offset} "
+    caller = sys._getframe(1)
+    return f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno + offset} "
 
 
 def helper(size):

@@ -154,7 +154,7 @@ def test_a_file_cut_anywhere_is_called_truncated(refusal, form):
     [
         (b"", "the file is empty"),
         (b"<!doctype html>", "not a memory snapshot"),
-        (b'{"traceEvents": []}', "it has no 'segments'"),
+        (b'{"traceEvents": []}', "a profiler trace"),
         (b'{"segments": null}', "it has no 'segments'"),
         ([1, 2], "it has no 'segments'"),
         (b'{"segments": [],\n?}', "not valid JSON at line 2, column 1"),

@@ -22,7 +22,9 @@ def replay(sim, capsys):
     """The `replay` command, in this process. Gives our pool's result."""
 
     def replay(path, *flags):
-        assert command_line(["replay", str(path), "--json", *flags]) == 0
-        return json.loads(capsys.readouterr().out)["results"][0]
+        status = command_line(["replay", str(path), "--json", *flags])
+        ours = json.loads(capsys.readouterr().out)["results"][0]
+        assert status == bool(ours["error"] and {"--sim", "--limit"} & set(flags))
+        return ours
 
     return replay

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..._cuda.cupy import cupy
 from ..._history.holders import Holders
+from ..._history.reasons import to_show
 
 _CuPyError: Any = cupy.cuda.memory.OutOfMemoryError
 
@@ -30,19 +31,20 @@ class OutOfMemoryError(_CuPyError):  # type: ignore[misc]
     device_total_bytes: int
     capture_open: bool
     reasons: dict[str, str]
+    ruled_out: list[str]
     advice: list[str]
     holders: Holders
 
     def __init__(self, size: int, total: int, limit: int = 0) -> None:
         super().__init__(size, total, limit)
         self.requested_bytes, self.reserved_bytes, self.limit = size, total, limit
-        self.reasons, self.advice, self.holders = {}, [], Holders()
+        self.reasons, self.ruled_out, self.advice, self.holders = {}, [], [], Holders()
 
     def __str__(self) -> str:
         lines = [str(self.args[0])]
         if self.reasons:
             lines.append(f"Why pool {self.pool!r} on device {self.device} could not serve it:")
-            lines += [f"  - {source}: {reason}" for source, reason in self.reasons.items()]
+            lines += [f"  - {s}: {why}" for s, why in to_show(self.reasons, self.ruled_out)]
             lines += ["What would help:", *(f"  - {advice}" for advice in self.advice)]
         return "\n".join(lines)
 

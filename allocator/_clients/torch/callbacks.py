@@ -7,6 +7,7 @@ from ..._cuda import access
 from ..._cuda.streams import LEGACY
 from ..._device import captures, deferred
 from ..._device.device import devices_in_use, get_device
+from ..._history import tracing
 from ..._pools.pool import Allocator
 from ..._slow_path import emptying, lifetime
 from ..._slow_path.explanation import Exhausted
@@ -36,6 +37,10 @@ def serve(pool: _core.Routes, size: int, device: int, stream: int) -> _core.Bloc
         return pool.serve(size, place)
 
 
+def begin_request(size: int, device: int, stream: int) -> tracing.Finish:
+    return tracing.begin_request(streams.place_of(device, stream), size)
+
+
 def record_stream(address: int, stream: int) -> None:
     """The default stream has the same handle on every device, and PyTorch does not say which."""
     for device in [each.index for each in devices_in_use()] if stream <= LEGACY else [None]:
@@ -47,7 +52,9 @@ def record_stream(address: int, stream: int) -> None:
 
 
 def empty_cache() -> None:
+    tracing.catch_up()
     emptying.empty_cache(_allocator[0])
+    tracing.catch_up()
 
 
 def set_memory_fraction(fraction: float, device: int) -> None:

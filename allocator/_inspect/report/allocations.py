@@ -33,19 +33,20 @@ class Sources:
             )
         return self._numbers[key]
 
-    def columns(self, allocations: list[Allocation]) -> Record:
-        """In order of birth. Those of one source that live and die together are one row."""
-        sizes: Counter[tuple[int, int, int]] = Counter()
-        blocks: Counter[tuple[int, int, int]] = Counter()
+    def columns(self, allocations: list[Allocation], homes: dict[int, int]) -> Record:
+        """In order of birth. Those of one source and segment that live as long are one row."""
+        sizes: Counter[tuple[int, ...]] = Counter()
+        blocks: Counter[tuple[int, ...]] = Counter()
         for each in allocations:
-            row = each.start, each.end, self._number(each)
+            row = each.start, each.end, self._number(each), homes.get(id(each), -1)
             sizes[row] += each.size
             blocks[row] += 1
         rows = sorted(sizes)
         return {
-            "startGaps": [b - a for a, b in pairwise([0, *(start for start, _, _ in rows)])],
-            "lengths": [end - start for start, end, _ in rows],
-            "sources": [source for _, _, source in rows],
+            "startGaps": [b - a for a, b in pairwise([0, *(start for start, *_ in rows)])],
+            "lengths": [end - start for start, end, *_ in rows],
+            "sources": [row[2] for row in rows],
+            "segments": [row[3] for row in rows],
             "sizes": [sizes[row] for row in rows],
             "blocks": [blocks[row] for row in rows],
         }

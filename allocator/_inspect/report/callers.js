@@ -48,9 +48,12 @@ function drawFlames(parent, path) {
       parent.querySelectorAll("button")[callers.length].focus();
     };
     const shareOf = ({ size }) => (chain.length < path.length ? 1 : size / call.size);
+    const style =
+      `--share: ${100 * share}%; --of-widest: ${(100 * call.size) / widest.size || 0}%; ` +
+      `--colour: ${poolColour(call.pool)}`;
     return html(
       "div",
-      { class: "call", style: `width: ${100 * share}%; --colour: ${poolColour(call.pool)}` },
+      { class: "call", style },
       html("button", { title: text, onclick }, text),
       chain.length < path.length + FLAME.depth &&
         html(

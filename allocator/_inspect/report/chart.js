@@ -132,6 +132,7 @@ class Chart {
       layers.map(({ colour, name }) => key(colour, name)),
       key("var(--reserved)", "Reserved", "line"),
       captureCount > 0 && key("var(--capture)", "Graph capture", "band"),
+      this.history.pausesOf(view.pool).length > 0 && key("var(--paused)", "A pool is paused", "band"),
       view.fatal && key("var(--failure)", "Out of memory", "line"),
       failures.some(({ caught }) => caught) && key("var(--caught)", "Caught failure", "line"),
     );
@@ -246,6 +247,9 @@ class Chart {
       layers.map(({ colour, name, size }) => tooltipRow(key(colour, name), formatBytes(size(step)))),
       device.captures.some(([first, last]) => first <= step && step <= last) &&
         key("var(--capture)", "Graph capture", "band"),
+      history
+        .pausesAt(step, this.view.pool)
+        .map((text) => html("div", {}, key("var(--paused)", text, "band"))),
       failure && [
         tooltipRow(key("var(--failure)", "Failed request", "line"), formatBytes(failure.size)),
         siteName(failure.stack),

@@ -118,7 +118,7 @@ function choices(labels, onChoice, first = 0) {
 
 /** Render the first items into `parent`, and return a button that doubles how many are shown. */
 function showSome(parent, items, first, render) {
-  const button = html("button", { class: "more", onclick: showMore });
+  const button = html("button", { class: "more", onclick: showMoreAndFocus });
   let shown = 0;
   function showMore() {
     const batch = items.slice(shown, Math.max(first, 2 * shown));
@@ -130,6 +130,15 @@ function showSome(parent, items, first, render) {
     shown += batch.length;
     button.textContent = `Show more (${formatNumber(items.length - shown)} left)`;
     button.hidden = shown === items.length;
+  }
+  /** The button may go away, so the focus moves to the first item that it has brought. */
+  function showMoreAndFocus() {
+    const before = parent.children.length;
+    showMore();
+    if (!button.hidden) return;
+    const item = parent.children[before];
+    const control = item.querySelector("summary, button, [tabindex]");
+    (control ?? fill(item, { tabindex: -1 }, [])).focus();
   }
   showMore();
   return button;

@@ -4,8 +4,9 @@ from collections import Counter, defaultdict
 from itertools import pairwise
 
 from allocator._history.frames import Attribution, Ignore, short_names
-from allocator._inspect import idle
-from allocator._inspect.findings import pool_notes
+from allocator._history.reasons import to_show
+from allocator._inspect import idle, segment_lives
+from allocator._inspect.findings import has_history, pool_notes
 from allocator._inspect.history import (
     Failure,
     History,
@@ -28,13 +29,17 @@ def describe_snapshot(snapshot: Record, ignore: Ignore = ()) -> Record:
     names = _told_apart(pool_names(snapshot))
     stacks = StackTable(Attribution(snapshot.get("library_folders"), ignore))
     devices = [
-        {"index": device, **_device(history, names, stacks)}
+        _device(history, names, stacks, segment_lives.reserves(history, snapshot, device))
+        | {"index": device}
         for device, history in histories(snapshot).items()
     ]
     return {
         "simulated": bool(snapshot.get("simulated")),
         "fromPyTorch": "format_version" not in snapshot,
         "droppedEvents": snapshot.get("dropped_events", 0),
+        "hasHistory": has_history(snapshot),
+        "gaps": list(map(label, snapshot.get("gaps", ()))),
+        "leastPinned": idle.WORTH_LISTING,
         "poolNotes": pool_notes(snapshot),
         "devices": devices,
         "frames": stacks.frames,
@@ -56,7 +61,9 @@ def _told_apart(names: dict[PoolId, str]) -> dict[PoolId, str]:
     return numbered
 
 
-def _device(history: History, names: dict[PoolId, str], stacks: StackTable) -> Record:
+def _device(
+    history: History, names: dict[PoolId, str], stacks: StackTable, reserves: set[int]
+) -> Record:
     segments = idle.with_graph_stacks(history)
     failures, captures = history.failures(), history.captures()
     known = {*history.pools, *(each.pool for each in failures if each.pool)}
@@ -66,7 +73,16 @@ def _device(history: History, names: dict[PoolId, str], stacks: StackTable) -> R
     for segment in segments:
         pool_segments[pool_of(segment)].append(segment)
     sources = Sources(numbers, stacks)
-    arrays, shares = map(sources.totals, idle.pinning(segments))
+    arrays, shares = map(sources.totals, idle.pinning(segments, reserves))
+    lives = segment_lives.lives(history, reserves)
+    homes = segment_lives.homes(lives, history.allocations)
+    for each in history.captured():
+        if id(each) in homes:
+            lives[homes[id(each)]].is_set_aside = True
+    pauses = [
+        (first, last, numbers[pool]) for first, last, pool in history.pauses() if pool in known
+    ]
+    active = history.pools_with_events()
     return {
         **_usage(history.total, segments),
         "events": len(history.events),
@@ -75,6 +91,7 @@ def _device(history: History, names: dict[PoolId, str], stacks: StackTable) -> R
             {
                 **_usage(history.pools[pool], pool_segments[pool]),
                 "name": label(names.get(pool) or f"pool {pool}"),
+                "hasEvents": pool in active,
                 "reservedChanges": _reserved_changes(history.pools[pool]),
             }
             for pool in pools
@@ -84,13 +101,15 @@ def _device(history: History, names: dict[PoolId, str], stacks: StackTable) -> R
         "captureCount": len(captures),
         "captures": captures,
         "labels": [(first, last, label(name)) for first, last, name in history.labels()],
-        "allocations": sources.columns(history.allocations),
+        "allocations": sources.columns(history.allocations, homes),
+        "pauses": pauses,
+        "pinnableSizes": [0 if life.is_set_aside else life.size for life in lives],
         "heldForGraphs": sources.totals(idle.held_for_graphs(segments)),
         "pinning": [
             share | {"arrays": own["size"]} for own, share in zip(arrays, shares, strict=True)
         ],
         "sources": sources.rows,
-        "segments": describe_segments(segments, numbers, stacks),
+        "segments": describe_segments(segments, numbers, stacks, reserves),
     }
 
 
@@ -112,6 +131,7 @@ def _reserved_changes(series: Series) -> list[tuple[int, int]]:
 
 def _failure(failure: Failure, pools: dict[PoolId, int], stacks: StackTable) -> Record:
     event = failure.event
+    reasons = to_show(event.get("reasons", {}), event.get("ruled_out", ()))
     return {
         "step": failure.step,
         "size": event["size"],
@@ -122,6 +142,6 @@ def _failure(failure: Failure, pools: dict[PoolId, int], stacks: StackTable) -> 
         "deviceFree": event.get("device_free"),
         "limit": event.get("limit", 0),
         "poolLimit": event.get("pool_limit", 0),
-        "reasons": [list(map(printable, pair)) for pair in event.get("reasons", {}).items()],
+        "reasons": [list(map(printable, pair)) for pair in reasons],
         "advice": list(map(printable, event.get("advice", ()))),
     }

@@ -72,6 +72,42 @@ class History {
       .filter((total) => total.size && (pool === null || total.pool === pool));
   }
 
+  /** As `pinning` in idle.py, which gives the last step's from the segments themselves. */
+  pinningAt(step, pool) {
+    const { allocations, pinnableSizes, pinning } = this.device;
+    if (step === this.lastStep) return this.describe(pinning, pool);
+    const { lengths, sizes, blocks, sources, segments } = allocations;
+    const rows = [];
+    const used = new Float64Array(pinnableSizes.length);
+    for (let row = 0; row < sizes.length && this.starts[row] <= step; row++) {
+      if (step >= this.starts[row] + lengths[row] || segments[row] < 0) continue;
+      used[segments[row]] += sizes[row];
+      rows.push(row);
+    }
+    const totals = new Map();
+    for (const row of rows) {
+      const [source, inUse] = [sources[row], used[segments[row]]];
+      const idle = pinnableSizes[segments[row]] - inUse;
+      if (!inUse || idle <= inUse) continue;
+      if (!totals.has(source)) totals.set(source, { source, size: 0, blocks: 0, arrays: 0 });
+      totals.get(source).size += Math.floor((idle * sizes[row]) / inUse);
+      totals.get(source).blocks += blocks[row];
+      totals.get(source).arrays += sizes[row];
+    }
+    const found = [...totals.values()];
+    return sizeOf(found) >= figures.leastPinned ? this.describe(found, pool) : [];
+  }
+
+  pausesOf(pool) {
+    return this.device.pauses.filter(([, , paused]) => pool === null || pool === paused);
+  }
+
+  pausesAt(step, pool) {
+    return this.pausesOf(pool)
+      .filter(([first, last]) => first <= step && (step < last || last === this.lastStep))
+      .map(([, , paused]) => `pool ${this.device.pools[paused].name} is paused`);
+  }
+
   labelsAt(step) {
     const open = this.device.labels.filter(([first, last]) => first <= step && step < last);
     return [...new Set(open.map(([, , name]) => name))];

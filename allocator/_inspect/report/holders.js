@@ -1,6 +1,7 @@
 // The source lines that hold memory, and their stacks.
 
 const SHORT_NAMES = new Map(figures.shortNames);
+const LABELS_NAMED = 3;
 
 /** Such as "model.py:12", with as much of the path as tells the file from others. */
 function placeOf(frame) {
@@ -45,11 +46,35 @@ function sizeOf(items) {
   return items.reduce((sum, { size }) => sum + size, 0);
 }
 
+/** A holder's bytes for each value of a property, the largest first. */
+function sizesBy({ parts }, property) {
+  const sizes = new Map();
+  for (const part of parts) sizes.set(part[property], (sizes.get(part[property]) ?? 0) + part.size);
+  return [...sizes].sort((a, b) => Math.abs(b[1]) - Math.abs(a[1]));
+}
+
+function labelTags(labels) {
+  const names = labels.map(([name]) => name).filter(Boolean);
+  const tags = names.slice(0, LABELS_NAMED).map((name) => html("span", { class: "tag" }, name));
+  const rest = names.length - tags.length;
+  const more = rest > 0 && muted(`and ${count(rest, "more label")}`);
+  return tags.length > 0 && html("span", { class: "labels" }, tags, more);
+}
+
+function holderLabels(labels, format) {
+  if (labels.length < 2) return null;
+  const rows = html("div", { class: "by-label" });
+  const more = showSome(rows, labels, 5, ([name, size]) =>
+    tooltipRow(name ? html("span", { class: "tag" }, name) : muted("No label"), format(size)),
+  );
+  return html("div", { class: "stack" }, rows, more);
+}
+
 function holderStacks(holder, format) {
   if (!holder.stack)
     return caption("Not allocated within the history, or while stacks were not recorded.");
   const stacks = html("div");
-  const more = showSome(stacks, holder.parts, 5, ({ stack, size }) => [
+  const more = showSome(stacks, sizesBy(holder, "stack"), 5, ([stack, size]) => [
     muted(`${format(size)} from this stack, innermost call first`),
     stackListing(stack),
   ]);
@@ -62,6 +87,7 @@ function holderRow(device, holder, whole, isChange) {
   const arrays = holder.parts.reduce((sum, part) => sum + (part.arrays ?? 0), 0);
   const share = Math.abs(holder.size) / whole;
   const colour = holder.size > 0 ? poolColour(holder.pool) : "var(--pool-other)";
+  const labels = sizesBy(holder, "label");
   const row = html(
     "details",
     { class: "holder" },
@@ -73,7 +99,6 @@ function holderRow(device, holder, whole, isChange) {
         { class: "origin" },
         siteName(holder.stack),
         device.pools.length > 1 && key(poolColour(holder.pool), device.pools[holder.pool].name),
-        holder.label && html("span", { class: "tag" }, holder.label),
       ),
       html(
         "span",
@@ -84,6 +109,7 @@ function holderRow(device, holder, whole, isChange) {
         ),
         html("strong", {}, format(holder.size)),
       ),
+      labelTags(labels),
       html(
         "span",
         { class: "bar" },
@@ -91,9 +117,8 @@ function holderRow(device, holder, whole, isChange) {
       ),
     ),
   );
-  row.addEventListener("toggle", () => fill(row, {}, [holderStacks(holder, format)]), {
-    once: true,
-  });
+  const open = () => fill(row, {}, [holderLabels(labels, format), holderStacks(holder, format)]);
+  row.addEventListener("toggle", open, { once: true });
   return row;
 }
 
@@ -115,6 +140,8 @@ function chosenCard(view) {
       node,
       heading(view.title, muted((range ? formatChange : formatBytes)(sizeOf(totals)))),
       html("p", { class: "about" }, `${view.poolName}, ${view.when}`),
+      view.usage.hasEvents === false &&
+        html("p", { id: "quiet-pool" }, `${view.poolName} has no events in the history.`),
       holderList(view.device, totals, Boolean(range)),
     );
   });
@@ -146,14 +173,29 @@ function endCard(view) {
   );
 }
 
+/** Unless a moment is chosen, it shows the end if nothing is pinned at the peak. */
+function pinsCard(view) {
+  const { history } = view;
+  const node = html("section", { id: "pins", class: "card" });
+  view.follow(() => {
+    let [totals, step] = [history.pinningAt(view.step, view.pool), view.step];
+    if (!totals.length && view.moment === null)
+      totals = history.pinningAt((step = history.lastStep), view.pool);
+    const when = step === history.lastStep ? "the end" : history.when(step);
+    const about = `${view.poolName}, at ${when}. A segment goes back only once all its arrays are freed.`;
+    node.hidden = totals.length === 0;
+    replace(
+      node,
+      heading("Idle memory that small arrays pin", muted(formatBytes(sizeOf(totals)))),
+      html("p", { class: "about" }, about),
+      holderList(view.device, totals),
+    );
+  });
+  return node;
+}
+
 function idleCards(view) {
   const { device, history } = view;
-  const pins = {
-    id: "pins",
-    title: "Idle memory that small arrays pin",
-    about: ". A segment goes back only once all its arrays are freed.",
-    optional: true,
-  };
   const graphs = {
     id: "graphs",
     title: "Held for graphs",
@@ -161,7 +203,7 @@ function idleCards(view) {
     optional: true,
   };
   return [
-    poolCard(view, pins, (pool) => history.describe(device.pinning, pool)),
+    pinsCard(view),
     poolCard(view, graphs, (pool) => history.describe(device.heldForGraphs, pool)),
   ];
 }

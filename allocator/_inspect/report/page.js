@@ -20,7 +20,15 @@ function notices({ device }) {
         "Simulated device.",
         "These figures come from the simulator, not from a GPU.",
       ),
+    figures.gaps.map((gap) => notice("gap", "These figures are not complete.", `${gap}.`)),
     device.events === 0 &&
+      figures.hasHistory &&
+      notice(
+        "no-events",
+        `Device ${device.index} has no events.`,
+        "History was on, and holds no allocation or free on this device.",
+      ),
+    !figures.hasHistory &&
       notice(
         "no-history",
         "No history was recorded.",
@@ -88,19 +96,19 @@ function headlines({ device, history, fatal }) {
 
 function poolsCard(view) {
   const { device } = view;
+  const peakNames = device.events ? ["Peak allocated", "Peak reserved"] : [];
+  const columns = ["Pool", ...STATES.map(({ name }) => name), "Reserved", ...peakNames];
   const rows = html("tbody");
   const more = showSome(rows, device.pools, 8, (pool, number) => {
     const onclick = () => view.choose({ pool: view.pool === number ? null : number });
     const button = html("button", { onclick }, key(poolColour(number), pool.name));
     view.follow(() => button.setAttribute("aria-pressed", view.pool === number));
     const peaks = device.events ? [pool.peakAllocated, pool.peakReserved] : [];
-    const cells = [...pool.byState, pool.reserved, ...peaks].map((size) =>
-      html("td", {}, size ? formatBytes(size) : muted("–")),
+    const cells = [...pool.byState, pool.reserved, ...peaks].map((size, column) =>
+      html("td", { "data-name": columns[column + 1] }, size ? formatBytes(size) : muted("–")),
     );
     return html("tr", {}, html("td", {}, button), cells);
   });
-  const peaks = device.events ? ["Peak allocated", "Peak reserved"] : [];
-  const columns = ["Pool", ...STATES.map(({ name }) => name), "Reserved", ...peaks];
   const cells = columns.map((name) => html("th", {}, name));
   const table = html("table", {}, html("thead", {}, html("tr", {}, cells)), rows);
   return card("pools", "Pools at the end", null, html("div", { class: "scroller" }, table), more);
@@ -127,10 +135,22 @@ function showDevice(device) {
 const deviceNames = figures.devices.map(
   ({ index, failureCount }) => `Device ${index}${failureCount ? " (out of memory)" : ""}`,
 );
+// The page opens on the device with the worst news: a fatal failure, any failure, the highest peak.
+const isFatal = ({ failures }) => failures.some(({ caught }) => !caught);
+const [firstShown] = figures.devices.toSorted(
+  (a, b) =>
+    isFatal(b) - isFatal(a) ||
+    (b.failureCount > 0) - (a.failureCount > 0) ||
+    b.peakAllocated - a.peakAllocated,
+);
 replace(
   document.getElementById("devices"),
   figures.devices.length > 1
-    ? choices(deviceNames, (index) => showDevice(figures.devices[index]))
+    ? choices(
+        deviceNames,
+        (index) => showDevice(figures.devices[index]),
+        figures.devices.indexOf(firstShown),
+      )
     : muted(`Device ${figures.devices[0].index}`),
 );
-showDevice(figures.devices[0]);
+showDevice(firstShown);

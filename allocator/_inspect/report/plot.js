@@ -3,6 +3,7 @@
 const PLOT = { left: 64, right: 14, bottom: 28, height: 320, marks: 26 };
 const LANE = { height: 20, most: 4, letterWidth: 6.5 };
 const PEAK_LABEL = { width: 120, height: 28 };
+const SPIKE_REACH = 2; // in pixels
 
 /** Round values from `low` to `high`, about `wanted` of them. */
 function ticks(low, high, wanted, smallestGap) {
@@ -27,6 +28,20 @@ function inLanes(labels) {
 function shortened(name, width) {
   const [letters, room] = [[...name], Math.floor((width - 3) / LANE.letterWidth)];
   return letters.length > room ? `${letters.slice(0, room - 1).join("")}…` : name;
+}
+
+/** A spike one pixel wide is easy to miss, and hides under the mark of the chosen moment. */
+function widened(columns, heightOf) {
+  const heights = columns.map(heightOf);
+  const result = [...columns];
+  heights.forEach((height, at) => {
+    if (height < heights[at - 1] || height < heights[at + 1]) return;
+    const [before, after] = [-SPIKE_REACH, SPIKE_REACH].map((gap) => heights[at + gap] ?? 0);
+    if (height <= before || height <= after) return;
+    for (let near = Math.max(at - SPIKE_REACH, 0); near <= at + SPIKE_REACH; near++)
+      if (near < result.length && heightOf(result[near]) < height) result[near] = columns[at];
+  });
+  return result;
 }
 
 /** One pool or all, over an extent of time or of steps, at one width. */
@@ -92,7 +107,7 @@ class Plot {
   }
 
   draw() {
-    const reserved = this.outline(this.reservedTops);
+    const reserved = this.outline(widened(this.reservedTops, (bytes) => bytes));
     const size = { width: PLOT.left + this.width + PLOT.right, height: this.floor + PLOT.bottom };
     return svg(
       "svg",
@@ -102,7 +117,8 @@ class Plot {
       this.drawLayers(),
       svg("path", { class: "reserved", d: reserved }),
       this.drawLabels(),
-      this.drawCaptures(),
+      this.drawBands(this.view.device.captures, "captures", "capture-caps"),
+      this.drawBands(this.history.pausesOf(this.view.pool), "pauses", "pause-caps"),
       this.drawFailures(),
       this.drawPeak(),
     );
@@ -144,9 +160,10 @@ class Plot {
   }
 
   drawLayers() {
-    let tops = this.columns.map(() => 0);
+    const columns = widened(this.columns, (step) => this.allocated[step]);
+    let tops = columns.map(() => 0);
     const areas = this.layers.map(({ colour, size }) => {
-      tops = tops.map((below, column) => below + size(this.columns[column]));
+      tops = tops.map((below, column) => below + size(columns[column]));
       const d = this.area(this.outline(tops));
       return svg("path", { class: "layer", style: `--colour: ${colour}`, d });
     });
@@ -187,13 +204,13 @@ class Plot {
     return bands.find((band) => band.x <= x && x <= band.x + band.width)?.span;
   }
 
-  drawCaptures() {
-    const spans = this.placed(this.view.device.captures);
+  drawBands(stretches, name, capName) {
+    const spans = this.placed(stretches);
     const bands = (top, tall) =>
       spans.map(({ x, width }) => `M${x} ${top}h${width}v${tall}h${-width}Z`).join("");
     return [
-      svg("path", { class: "captures", d: bands(this.top, this.floor - this.top) }),
-      svg("path", { class: "capture-caps", d: bands(this.top - 4, 4) }),
+      svg("path", { class: name, d: bands(this.top, this.floor - this.top) }),
+      svg("path", { class: capName, d: bands(this.top - 4, 4) }),
     ];
   }
 

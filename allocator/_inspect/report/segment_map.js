@@ -31,7 +31,7 @@ function pieceDetails(segment, piece, offset) {
     tooltipRow(muted("Address"), html("code", {}, address)),
     tooltipRow(muted("Stream"), html("code", {}, segment.stream)),
     tooltipRow(
-      muted(segment.expandable ? "Expandable segment" : "Segment"),
+      muted(segment.reserve ? "Reserve" : segment.expandable ? "Expandable segment" : "Segment"),
       formatBytes(segment.size),
     ),
     piece.stack > 0 && siteName(piece.stack),
@@ -121,6 +121,7 @@ function segmentStrip(segment, share, onPick) {
     { class: "segment", style: `width: ${100 * share}%` },
     strip,
     formatBytes(segment.size),
+    segment.reserve && " reserve",
   );
 }
 

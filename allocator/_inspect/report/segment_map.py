@@ -22,7 +22,7 @@ def bytes_by_state(blocks: list[Record]) -> list[int]:
 
 
 def describe_segments(
-    segments: list[Record], pool_numbers: dict[PoolId, int], stacks: StackTable
+    segments: list[Record], pool_numbers: dict[PoolId, int], stacks: StackTable, reserves: set[int]
 ) -> list[Record]:
     """The largest segments, largest first."""
     shown = sorted(segments, key=lambda segment: -segment["total_size"])[:MAX_SEGMENTS]
@@ -36,6 +36,7 @@ def describe_segments(
             "stream": hex(segment["stream"]),
             "size": segment["total_size"],
             "expandable": bool(segment.get("is_expandable")),
+            "reserve": segment["address"] in reserves,
             "pieces": [_piece(run, stacks) for run in _runs(segment, kept_share)],
         }
         for segment in shown

@@ -12,6 +12,7 @@ class View {
     this.history = history;
     this.device = history.device;
     this.fatal = this.device.failures.findLast((failure) => !failure.caught);
+    if (this.fatal?.atPoolLimit) this.pool = this.fatal.pool;
     if (this.fatal) this.moment = this.fatal.step;
     else if (!this.device.events) this.moment = history.lastStep;
   }
@@ -66,6 +67,7 @@ class View {
     const { history, range, step } = this;
     if (range) return `from ${history.when(range[0])} to ${history.when(range[1])}`;
     const labels = history.labelsAt(step).join(" › ");
-    return `at ${history.when(step)}${labels && `, in ${labels}`}`;
+    const paused = history.pausesAt(step, this.pool).map((text) => `, while ${text}`);
+    return `at ${history.when(step)}${labels && `, in ${labels}`}${paused.join("")}`;
   }
 }

@@ -8,10 +8,11 @@ from typing import cast
 
 from allocator._files import StrPath, open_decompressed
 from allocator._inspect.snapshot_file import SnapshotError, looks_like_snapshot, read_snapshot
+from allocator._replay.readers.devices import Devices
 from allocator._replay.readers.history import add_history
 from allocator._replay.readers.logs import add_rows
 from allocator._replay.readers.table import Table
-from allocator._replay.trace import Trace, TraceBuilder, TraceError
+from allocator._replay.trace import Trace, TraceError
 from allocator._text import printable
 
 __all__ = ["read_trace"]
@@ -29,10 +30,10 @@ _CONTAINERS = {
 def read_trace(path: StrPath, device: int | None = None) -> Trace:
     """Read a CSV trace, an RMM log or a snapshot, or raise `TraceError`.
 
-    `device` picks one of a snapshot's devices, by default the busiest. A CSV has only one.
+    `device` picks one of the file's devices. A note names those that are left out.
     """
     place = os.fspath(path)
-    builder = TraceBuilder(printable(_SUFFIXES.sub("", os.path.basename(place))))
+    devices = Devices(printable(_SUFFIXES.sub("", os.path.basename(place))))
     table = None
     try:
         with cast(io.BufferedReader, open_decompressed(path)) as file:
@@ -41,12 +42,14 @@ def read_trace(path: StrPath, device: int | None = None) -> Trace:
             if looks_like_snapshot(head):
                 if not os.path.isfile(path):
                     raise ValueError("a snapshot cannot be read from a pipe; save it to a file")
-                add_history(read_snapshot(path), device, builder)
+                add_history(read_snapshot(path), device, devices.current)
             else:
                 # Numbers and keywords are ASCII, so UTF-8 also serves for Windows code pages.
                 with io.TextIOWrapper(file, json.detect_encoding(head), errors="replace") as text:
                     table = Table(text)
-                    add_rows(table, builder)
+                    add_rows(table, devices)
+        table = None  # What fails from here on is no row's fault.
+        trace = devices.build(device)
     except SnapshotError as error:
         raise TraceError(str(error)) from None
     except OSError as error:
@@ -55,7 +58,6 @@ def read_trace(path: StrPath, device: int | None = None) -> Trace:
         if table and table.line:
             place += f", line {table.line}"
         raise _error(place, error) from None
-    trace = builder.build()
     if not trace.needed_bytes:
         raise _error(place, "the trace has no allocations")
     return trace

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from allocator._replay.readers.cells import quote
+from allocator._replay.readers.devices import left_out_note
 from allocator._replay.trace import DEFAULT_POOL, TraceBuilder
 
 Record = dict[str, Any]
@@ -15,7 +16,7 @@ _ACTIONS = {*_GROWTH, "alloc", "free_requested", "free_completed", "oom", "annot
 def add_history(snapshot: Record, device: int | None, builder: TraceBuilder) -> None:
     """Add one device's history, after the blocks that were live before it began."""
     histories: list[list[Record]] = snapshot["device_traces"]
-    device = _choose_device(histories, device)
+    device = _choose_device(snapshot, device, builder)
     history = histories[device]
     free = _free_action(history)
     events = [entry for entry in history if entry["action"] in ("alloc", free)]
@@ -63,6 +64,7 @@ def add_history(snapshot: Record, device: int | None, builder: TraceBuilder) -> 
         except ValueError as error:
             raise ValueError(f"device_traces[{device}][{index}]: {error}") from None
 
+    builder.notes += [f"it is not complete: {gap}" for gap in snapshot.get("gaps", ())]
     if unknown := [entry["action"] for entry in history if entry["action"] not in _ACTIONS]:
         builder.notes.append(
             f"entries with an unknown action, such as {quote(unknown[0])}, are skipped: "
@@ -125,22 +127,26 @@ def _reserved_before(snapshot: Record, device: int) -> bool:
     return bool(sum(segment["total_size"] for segment in segments) > explained)
 
 
-def _choose_device(histories: list[list[Record]], wanted: int | None) -> int:
+def _choose_device(snapshot: Record, wanted: int | None, builder: TraceBuilder) -> int:
     allocations = {
         device: count
-        for device, history in enumerate(histories)
+        for device, history in enumerate(snapshot["device_traces"])
         if (count := sum(entry["action"] in ("alloc", "oom") for entry in history))
     }
+    if not allocations and snapshot.get("history_is_on"):
+        raise ValueError("the snapshot's history was on, but has no allocations")
     if not allocations:
         raise ValueError(
             "the snapshot has no history of allocations; call allocator.record_history() or "
             "torch.cuda.memory._record_memory_history() before the work to be replayed"
         )
     if wanted is None:
-        return max(allocations, key=allocations.__getitem__)
+        wanted = max(allocations, key=allocations.__getitem__)
     if wanted not in allocations:
         others = ", ".join(map(str, allocations))
         raise ValueError(f"the snapshot has no history for device {wanted}, only for {others}")
+    if left_out := [f"device {device}" for device in allocations if device != wanted]:
+        builder.notes.append(left_out_note(wanted, left_out))
     return wanted
 
 

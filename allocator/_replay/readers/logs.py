@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from allocator._files import TruncatedError
 from allocator._options import parse_conf
 from allocator._replay.readers.cells import NumberReader, quote
+from allocator._replay.readers.devices import Devices
 from allocator._replay.readers.table import Table, is_filler
 from allocator._replay.trace import DEFAULT_POOL, DEFAULT_STREAM, TraceBuilder
 
@@ -27,28 +28,31 @@ _CUDA_STREAM_LEGACY = 1
 _CUDA_STREAM_PER_THREAD = 2
 
 
-def add_rows(table: Table, builder: TraceBuilder) -> None:
+def add_rows(table: Table, devices: Devices) -> None:
     """Add the events of a table in either format."""
     layout = table.find_header([_TRACE_COLUMNS, _RMM_COLUMNS], _RMM_WITHOUT_HEADER)
     try:
-        (_add_trace_rows if layout == _TRACE_COLUMNS else _add_rmm_rows)(table, builder)
+        if layout == _TRACE_COLUMNS:
+            _add_trace_rows(table, devices)
+        else:
+            _add_rmm_rows(table, devices.current)
     except (ValueError, TruncatedError) as error:
         # A process may die with its log piped to gzip. Our own traces are written whole.
         is_cut = table.row_may_be_cut if isinstance(error, ValueError) else layout == _RMM_COLUMNS
         if not is_cut:
             raise
-        builder.notes.append(
+        devices.notes.append(
             "the file is cut short, as when its process dies; only its whole rows are used"
         )
     if table.lines_skipped:
-        builder.notes.append(f"lines that are not events are skipped: {table.lines_skipped:,}")
+        devices.notes.append(f"lines that are not events are skipped: {table.lines_skipped:,}")
 
 
-def _add_trace_rows(table: Table, builder: TraceBuilder) -> None:
+def _add_trace_rows(table: Table, devices: Devices) -> None:
     number = NumberReader(table.separator).read
     for row in table.rows((*_TRACE_COLUMNS, "pool", "options")):
         op, key, size, stream, pool, options = row
-        pool = pool.strip() or DEFAULT_POOL
+        pool, builder = pool.strip() or DEFAULT_POOL, devices.current
         match op.strip().lower():
             case "a":
                 builder.allocate(
@@ -73,6 +77,10 @@ def _add_trace_rows(table: Table, builder: TraceBuilder) -> None:
                 builder.pause(pool)
             case "resume":
                 builder.resume(pool)
+            case "device":
+                devices.switch_to(number(key, "id"))
+            case "gap":
+                builder.mark_gap(options.strip())
             case "attach":
                 builder.notes.append(
                     f"{quote(options.strip())} was attached, and its arrays are not recorded"
@@ -90,7 +98,7 @@ def _add_trace_rows(table: Table, builder: TraceBuilder) -> None:
             case _ if not is_filler(row, _TRACE_COLUMNS):
                 raise ValueError(
                     f"op must be 'a' or 'f', not {quote(op)} (or one of fail, pool, trim, close, "
-                    "pause, resume, capture, end, destroy and attach)"
+                    "pause, resume, capture, end, destroy, device, gap and attach)"
                 )
 
 

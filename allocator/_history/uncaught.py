@@ -1,0 +1,72 @@
+"""Which failed requests the program did not go on from."""
+
+import re
+import sys
+import threading
+import time
+from collections import deque
+from typing import NamedTuple
+
+_MOST_THREADS = 1000
+# PyTorch throws an error of its own, which has only the text of ours.
+_MESSAGE = re.compile(r"Out of memory allocating ([\d,]+) bytes")
+
+
+class Uncaught(NamedTuple):
+    """It stands for the last request of that size to fail by that time."""
+
+    size: int
+    time_us: float
+
+
+_ended_threads: deque[Uncaught] = deque(maxlen=_MOST_THREADS)
+
+
+class _ThreadHook:
+    def __init__(self) -> None:
+        self.previous = threading.excepthook
+
+    def __call__(self, arguments: threading.ExceptHookArgs) -> object:
+        now = time.time_ns() // 1000
+        _ended_threads.extend(Uncaught(size, now) for size in _sizes_in(arguments.exc_value))
+        return self.previous(arguments)
+
+
+def watch_threads(is_on: bool) -> None:
+    """Python keeps the error that ends the main thread, but not those that end others."""
+    _ended_threads.clear()
+    if isinstance(threading.excepthook, _ThreadHook):
+        threading.excepthook = threading.excepthook.previous
+    if is_on:
+        threading.excepthook = _ThreadHook()
+
+
+def so_far() -> list[Uncaught]:
+    """Those whose errors are being handled now, or have reached the top of a thread."""
+    sizes = _sizes_in(sys.exception(), getattr(sys, "last_value", None))
+    return [*_ended_threads, *(Uncaught(size, float("inf")) for size in sizes)]
+
+
+def _sizes_in(*roots: BaseException | None) -> list[int]:
+    errors: dict[int, BaseException] = {}
+    waiting = list(roots)
+    while waiting:
+        if (error := waiting.pop()) is not None and id(error) not in errors:
+            errors[id(error)] = error
+            waiting.append(error.__cause__ or error.__context__)
+            waiting += error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    # An error that wraps another may quote it, and the two are one failure.
+    return [
+        size
+        for error in errors.values()
+        if (size := _size_of(error))
+        and (isinstance(error, MemoryError) or size != _size_of(error.__cause__))
+    ]
+
+
+def _size_of(error: BaseException | None) -> int:
+    if isinstance(error, MemoryError):
+        return getattr(error, "requested_bytes", 0)
+    if isinstance(error, RuntimeError) and error.args and isinstance(error.args[0], str):
+        return int(found[1].replace(",", "")) if (found := _MESSAGE.search(error.args[0])) else 0
+    return 0
