@@ -320,6 +320,9 @@ def open_captures() -> list[tuple[int, int]]:
     """Each with a thread on which it is open."""
 
 def scan_on_free(capture: int, /) -> None: ...
+def capture_nothing() -> int:
+    """Make an empty capture, and return its key, or 0 if that failed."""
+
 def watch_graph(stream: int, /) -> None:
     """Have `collect_gone_graphs` tell when the graph being captured, its copies and its launches
     are gone."""

@@ -6,6 +6,8 @@ Importing it imports neither CuPy nor CUDA.
 from allocator import _core as core
 from allocator._api import attachment, installation
 from allocator._api.installation import installed_or_none
+from allocator._cli.compare.advice import advise
+from allocator._cli.compare.results import Result
 from allocator._cli.devices import device_name, has_gpu
 from allocator._cli.devices import stalled as stalled_by_host
 from allocator._cli.main import main as command_line

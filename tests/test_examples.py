@@ -40,6 +40,7 @@ def test_an_example(name, printed):
         ("whole_programs", "slower than CuPy's pool"),
         ("pinned", "held over live"),
         ("busy", "worse on ours"),
+        ("third_party", "More than on CuPy's pool"),
     ],
 )
 def test_a_benchmark(name, printed):
@@ -77,7 +78,7 @@ def test_a_pages_links(page):
 
 
 def test_every_name_option_and_flag_is_in_the_manual(capsys):
-    for command in "demo", "run", "replay", "report", "doctor":
+    for command in "demo", "compare", "run", "replay", "report", "doctor":
         with pytest.raises(SystemExit):
             command_line([command, "--help"])
     flags = set(re.findall(r"--(?:no-)?([a-z-]+)", capsys.readouterr().out))

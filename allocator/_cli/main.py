@@ -7,10 +7,17 @@ from collections.abc import Sequence
 from .. import __version__
 from .._cuda.libraries import NoDeviceError
 from .._text import printable
-from . import demo, doctor, replay, report, run
+from . import compare, demo, doctor, replay, report, run
 from .arguments import UsageError
 
-_COMMANDS = {"demo": demo, "run": run, "replay": replay, "report": report, "doctor": doctor}
+_COMMANDS = {
+    "demo": demo,
+    "compare": compare,
+    "run": run,
+    "replay": replay,
+    "report": report,
+    "doctor": doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,6 +7,8 @@ from typing import Any
 
 from cuda import core
 
+from .._cuda.streams import capture_on
+from .._device import unmet
 from .._device.device import get_device
 
 
@@ -27,6 +29,8 @@ def watch() -> None:
 
 def _is_building(reference: Any) -> bool:
     try:
-        return bool((builder := reference()) and builder.is_building)
+        if is_building := bool((builder := reference()) and builder.is_building):
+            unmet.note_met(capture_on(int(builder.stream.handle)))  # This probe will see it end.
+        return is_building
     except (RuntimeError, core.CUDAError):  # It is closed, or its capture is broken already.
         return False

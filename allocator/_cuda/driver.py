@@ -19,7 +19,9 @@ _ENTRY_POINTS = (
     *("cuDevicePrimaryCtxGetState", "cuEventCreate", "cuEventRecord", "cuEventQuery"),
     *("cuStreamQuery", "cuStreamGetFlags", "cuGraphGetNodes", "cuGraphNodeGetType"),
     *("cuGraphKernelNodeGetParams", "cuGraphMemcpyNodeGetParams", "cuGraphMemsetNodeGetParams"),
-    *("cuGraphChildGraphNodeGetGraph", "cuUserObjectCreate", "cuGraphRetainUserObject"),
+    *("cuGraphChildGraphNodeGetGraph", "cuStreamCreate", "cuStreamDestroy"),
+    *("cuStreamBeginCapture", "cuStreamEndCapture", "cuGraphDestroy"),
+    *("cuUserObjectCreate", "cuGraphRetainUserObject"),
     *("cuFuncGetParamInfo", "cuKernelGetParamInfo"),
 )
 _EXPORTED = _ENTRY_POINTS[:3]

@@ -11,9 +11,6 @@ PER_THREAD = 2
 # Keys that no stream has, and the device of pinned memory, as in csrc/runtime/driver.h
 NO_STREAM, ANY_STREAM, HOST = 1, 2, -1
 
-_NON_BLOCKING = 1
-_RELAXED = 2
-
 
 class Place(NamedTuple):
     """Where work goes. It mirrors `Place` in csrc/runtime/driver.h."""
@@ -54,20 +51,6 @@ def current_streams(thread: int | None = None) -> dict[int, int]:
 
 # The capture of the stream with a key, as a place numbers it: 0 for none, or CAPTURE_BROKEN
 capture_on = _core.capture_on
-
-
-def next_capture_key() -> int:
-    """Make an empty capture, and return its key."""
-    stream = call(bindings.cuStreamCreate, _NON_BLOCKING)
-    keys = []
-
-    def begin() -> None:
-        call(bindings.cuStreamBeginCapture, stream, bindings.CUstreamCaptureMode(_RELAXED))
-        keys.append(capture_on(int(stream)))
-
-    _core.run_and_settle(begin, lambda: abort_capture(int(stream)))
-    call(bindings.cuStreamDestroy, stream)
-    return keys[0]
 
 
 def abort_capture(key: int) -> None:

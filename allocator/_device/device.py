@@ -105,6 +105,7 @@ class Device:
         for capture in captures.open_now():
             if capture.device == self.index and not capture.still_open():
                 capture.close()
+                capture.has_ended |= _core.is_tracked(capture.stream)
 
     def capture_is_open(self) -> bool:
         return self._known_capture_is_open() or _core.any_stream_captures(self.index)

@@ -4,8 +4,9 @@ CUDA cannot be asked that. But it numbers captures in turn, so an empty capture 
 begun. A driver that numbers them otherwise only ever gives the cautious answer.
 """
 
+import sys
+
 from .. import _core
-from .._cuda.streams import next_capture_key
 
 # Every capture up to this one has been met, or began before the allocator did. Keys start at 2.
 _last_key = 1
@@ -17,7 +18,7 @@ def note_met(key: int) -> None:
     if key == _last_key + 1 and not _met_since:
         _last_key = key
         return
-    if key > _last_key:
+    if _last_key < key != _core.CAPTURE_BROKEN:
         _met_since.add(key)
     while _last_key + 1 in _met_since:
         _met_since.discard(_last_key := _last_key + 1)
@@ -25,19 +26,23 @@ def note_met(key: int) -> None:
         _met_since.intersection_update({key})
 
 
+def _has_company() -> bool:
+    """An empty capture would make another thread's synchronise fail, so it must not be made."""
+    return bool(_core.threads_alive()) and len(sys._current_frames()) > 1
+
+
 def start_counting() -> None:
     """Take it that no capture is open. A device must be current."""
     global _last_key
-    if not _core.threads_alive():
-        _last_key = next_capture_key()
+    if not _has_company():
+        _last_key = _core.capture_nothing() or _last_key
         _met_since.clear()
 
 
 def may_be_open() -> bool:
-    """The empty capture would make another thread's synchronise fail, so with threads it is not
-    made. A device must be current."""
-    if _core.threads_alive() or _met_since:
+    """A device must be current."""
+    if _has_company() or _met_since:
         return True
     expected = _last_key + 1
-    note_met(key := next_capture_key())
+    note_met(key := _core.capture_nothing())
     return key != expected

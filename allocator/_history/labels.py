@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 from .. import _core
 from .._decorating import Function, decorate
+from . import nvtx
 
 # The innermost name, which history reads at each allocation
 current: ContextVar[str | None] = ContextVar("allocator.label", default=None)
 _entered: ContextVar["_Entry | None"] = ContextVar("allocator.labels", default=None)
 _numbers = itertools.count(1)
+# The open NVTX ranges, by label and number
+_ranges: dict[tuple["Label", int], object] = {}
 
 
 class _Entry(NamedTuple):
@@ -29,6 +32,8 @@ class Label:
         number = next(_numbers)
         _set(_Entry(self, number, _entered.get()))
         self._log("label_begin", number)
+        if (started := nvtx.start_range(self.name)) is not None:
+            _ranges[self, number] = started
 
     def __exit__(self, *error: object) -> None:
         # A generator can leave out of order, or in a context that never saw it enter.
@@ -42,6 +47,10 @@ class Label:
             for each in reversed(inner):
                 outer = each._replace(outer=outer)
             _set(outer)
+        # Where the context knows no entry, the label's newest range is the one to end.
+        keys = [(self, entry.number)] if entry else [k for k in _ranges.copy() if k[0] is self]
+        if keys:
+            nvtx.end_range(_ranges.pop(keys[-1], None))
 
     def _log(self, mark: str, number: int) -> None:
         _core.log_note({"name": mark, "label": self.name, "label_id": number})

@@ -87,7 +87,7 @@ def follow_streams() -> None:
     if is_new:
         streams = [each for each in gc.get_objects() if issubclass(type(each), cupy.cuda.Stream)]
         _older_streams.extend(map(weakref.ref, streams))
-    captures.keep_sources.append(_keep_for_graph)
+    captures.keepers.append(_keep_for_graph)
     threading.Thread(target=_release_for_ever, name="allocator.share", daemon=True).start()
 
 
@@ -97,12 +97,12 @@ def mark_older_work(index: int) -> None:
         device.fence()
 
 
-def _keep_for_graph() -> list[object]:
+def _keep_for_graph(capture: captures.Capture) -> None:
     """The scan of a graph finds only a pool's blocks, so it keeps all that is open."""
     kept = [memory for reference in _live.valuerefs() if (memory := reference()) is not None]
     _in_graphs.update({id(memory): memory for memory in kept})
     _dropped.put(None)
-    return list(kept)
+    capture.keep(*kept)
 
 
 def _release_for_ever() -> None:

@@ -8,7 +8,7 @@ from .._cuda import driver
 from .._device import captures
 from .._device.filters import ALL_CACHED, FENCEABLE
 from .._errors import CacheLimitError, FragmentationError
-from .._history import recording
+from .._history import nvtx, recording
 from .._history.holders import Holders
 from .._sizes import format_bytes as size_of
 from .._stores.extents import find_fit
@@ -122,6 +122,7 @@ def out_of_memory(request: Request, attempts: Attempts) -> Exhausted:
     reasons, advice = {source: text for source, text, _ in ranked}, list(found.advice())
     ruled_out = [source for source, _, applies in ranked if not applies]
     _log(request, found.free, reasons, advice, is_oom=True, ruled_out=ruled_out)
+    nvtx.mark("out of memory", request.size, request.device.index)
     if found.holders:
         reasons = {"live arrays": found.holders.in_one_line(), **reasons}
     error = Exhausted(f"Out of memory allocating {request.size:,} bytes")

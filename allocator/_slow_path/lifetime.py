@@ -8,6 +8,7 @@ from .. import _core
 from .._cuda.streams import Place
 from .._device import unmet
 from .._device.device import devices, devices_in_use, is_dormant
+from .._history import nvtx
 from .._options import Options
 from .._pools import registry
 from .._pools.pool import DEFAULT_POOL, Allocator, PoolState
@@ -18,6 +19,7 @@ from .request import GrowthHook, no_hook
 
 def open_allocator(raw: RawAllocator | None, options: Options) -> Allocator:
     _require_possible(options, raw)
+    nvtx.load()
     allocator = Allocator(raw, options)
     allocator.default.routes.serve = partial(_serve, allocator, allocator.default)
     for device in list(devices.values()):

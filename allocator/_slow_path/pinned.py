@@ -13,6 +13,7 @@ from .._cuda.streams import HOST, NO_STREAM, Place
 from .._device import captures, deferred, waiting
 from .._device.device import is_dormant
 from .._device.filters import ALL_CACHED, NOTHING
+from .._history import nvtx
 from .._pools import registry
 from .._pools.device_pool import PinnedPool
 from .._sizes import format_bytes, round_up
@@ -50,6 +51,7 @@ def serve(pool: PinnedPool, size: int, is_staged: bool, is_apart: bool) -> _core
         ):
             return block
     pool.core.count(_core.COUNT_OOMS)
+    nvtx.mark("out of memory", size, None)
     over = round_up(size, _core.HEAP_UNIT) > pool.room() and pool.limit
     cause = f"pinned_limit is {format_bytes(pool.limit)}" if over else "the host has no more to pin"
     held, in_use = pool.core.reserved, pool.core.in_use
@@ -86,7 +88,9 @@ def _take(
 
 def _add(plan: Plan, size: int) -> Fit | None:
     try:
-        return plan.carry_out(size)
+        if fit := plan.carry_out(size):
+            nvtx.mark("grow", size, None)
+        return fit
     except Exception as error:
         if not is_out_of_memory(error):
             raise

@@ -8,6 +8,7 @@ from .. import _core
 from .._device import captures, deferred, waiting
 from .._device.device import Device, devices
 from .._device.filters import ALL_CACHED, PASSED, BlockFilter
+from .._history import nvtx
 from .._policy.release import pause_after
 from .._pools.device_pool import DevicePool, PinnedPool
 from .._stores.extents import EVERYTHING, Extent
@@ -65,6 +66,7 @@ def reclaim(
             for device in pool.devices:
                 device.stalled_until = began + pause
             break
+    nvtx.mark("release", released, None if isinstance(pool, PinnedPool) else pool.device.index)
     return released
 
 

@@ -10,6 +10,7 @@ from .._cuda.streams import NO_STREAM, Place
 from .._device import captures
 from .._device.device import get_device
 from .._device.filters import ANY_TIME, NOTHING, PASSED, BlockFilter
+from .._history import nvtx
 from .._policy.release import allowance, moves_pages_in_a_repeat
 from .._pools.device_pool import DevicePool
 from .._pools.graph_memory import memory_of
@@ -83,6 +84,8 @@ class Request:
         figures = core.reserved + self.rounded, core.peak_demand, core.misses, core.served
         if not self.pool.store.release_waits and moves_pages_in_a_repeat(*figures):
             return False
+        if self.large:  # The floor leaves small requests out.
+            return core.reserved + growth <= core.floor
         return growth <= self.arena.credit(self.rounded)
 
     @property
@@ -194,6 +197,7 @@ class Request:
                     raise
                 return False, None
             addresses.append(fit.new_address if fit else 0)
+        nvtx.mark("grow", size if fit or self.purpose else 0, self.place.device)
         return True, fit
 
     @contextmanager

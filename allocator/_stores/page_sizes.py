@@ -20,6 +20,8 @@ _SKIPPED_UNDER_LIMIT = 1 / 64
 def page_size(request: int, granule: int) -> int:
     """The most for one page. No page reaches past the request that creates it."""
     least = _USUAL_PAGE if request >= 2 * _USUAL_PAGE else _USUAL_PAGE // 2
+    if 0 < request < least:  # Its page is the whole array, which a neighbour would pin.
+        least //= 2
     size = min(max(request // _PAGES_PER_REQUEST, least), _MAX_PAGE)
     return 1 << max(size, granule).bit_length() - 1
 

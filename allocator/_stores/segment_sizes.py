@@ -1,5 +1,6 @@
 """How large a segment should be."""
 
+import sys
 from functools import lru_cache
 
 from .._sizes import MiB, round_up
@@ -16,6 +17,9 @@ _PADDING_SHARE = 0.01
 # the outgrown segment cannot go back, it gets a share of itself on top instead.
 _SIZES_PER_DOUBLING = 16
 _GROWTH = 1 / 4
+# A cache this many times the peak shows that sizes keep growing. Fixed sizes stay well below it.
+_WASTEFUL = 2
+_POORLY_FILLED, _WASTE_STAKED = 2 / 3, 1 / 4
 _PINNED_HEADROOM = 1.04
 
 
@@ -30,6 +34,20 @@ def padding_budget(capacity: int) -> int:
     return int(capacity * _PADDING_SHARE)
 
 
+def padding_stake(request: int, has_outgrown: bool, floor: int, reserved: int, demand: int) -> int:
+    """The most that may go into padding, which is lost if no later request uses it.
+
+    Until CuPy's pool proves wasteful for the program, such a loss would leave ours the larger. So
+    until then there is no room to grow, and a shared segment is paid for out of what is saved. A
+    size that fills its own pages poorly may also stake a share of what the pool wastes already.
+    """
+    if floor > demand * _WASTEFUL:
+        return sys.maxsize
+    if request < round_up(request, DEVICE_PAGE) * _POORLY_FILLED:
+        return max(0, floor - reserved, int((reserved - demand) * _WASTE_STAKED))
+    return 0 if has_outgrown else max(0, floor - reserved)
+
+
 def has_outgrown(request: int, segment: int) -> bool:
     """Whether the request is so little larger that padding would have served it."""
     return segment < request <= segment * (1 + 2 * _GROWTH)
@@ -41,7 +59,7 @@ def segment_size(request: int, has_outgrown: bool, unpadded: int, spare: int) ->
     if request <= SMALL_REQUEST:
         wish = DEVICE_PAGE
     elif 2 * request <= _MAX_SHARED_SEGMENT:
-        wish = _shared_size(request)
+        wish = _shared_size(request, min(max(unpadded + spare, in_pages), _MAX_SHARED_SEGMENT))
     else:
         step = (1 << request.bit_length() - 1) // _SIZES_PER_DOUBLING
         wish = round_up(request, max(step, DEVICE_PAGE)) if has_outgrown else in_pages
@@ -52,9 +70,9 @@ def segment_size(request: int, has_outgrown: bool, unpadded: int, spare: int) ->
 
 
 @lru_cache(maxsize=256)
-def _shared_size(request: int) -> int:
+def _shared_size(request: int, most: int) -> int:
     """The segment that arrays of this size fill best, or the least that they fill well."""
-    sizes = range(round_up(request, DEVICE_PAGE), _MAX_SHARED_SEGMENT + 1, DEVICE_PAGE)
+    sizes = range(round_up(request, DEVICE_PAGE), most + 1, DEVICE_PAGE)
     return min(sizes, key=lambda size: max(size % request / size, 1 / 32))
 
 

@@ -36,12 +36,15 @@ class Segments(Store):
         return any(sizes.has_outgrown(need.size, extent.size) for extent in idle)
 
     def _size_for(self, need: Need) -> int:
-        has_outgrown = self._has_outgrown(need)
+        core, has_outgrown = self.core, self._has_outgrown(need)
         unpadded = sizes.unpadded_size(need.size, need.has_limit)
         credit = max(0, need.arena.credit(need.size) - unpadded)
+        demand = max(core.peak_demand, core.allocated + need.size)
+        stake = sizes.padding_stake(need.size, has_outgrown, core.floor, core.reserved, demand)
+        credit = min(credit, stake)
         if has_outgrown and not (need.can_release or need.is_urgent or need.in_capture):
             return sizes.room_to_grow(need.size, credit)
-        spare = sizes.padding_budget(need.capacity) - self.core.padding
+        spare = sizes.padding_budget(need.capacity) - core.padding
         spare = min(spare, credit) if need.large else spare
         return sizes.segment_size(need.size, has_outgrown, unpadded, spare)
 

@@ -433,7 +433,8 @@ void account_set_reserve(Account *, Range addresses);
  * lists no idle extents. The caller must take no block from it. */
 void account_set_paused(Account *, bool paused);
 
-/* Says whether anything may yet read the block's bytes. A graph may keep state in any of its own. */
+/* Says whether anything may yet read the block's bytes. A graph may keep state in any of its own.
+ */
 bool block_has_contents(const Block *);
 
 /* Checking (check.c) */

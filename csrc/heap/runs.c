@@ -17,7 +17,8 @@ bool block_within(const Heap *heap, const Block *block, const BlockFilter *filte
         return false;
     if (block->arena->idle_use != USE_CACHED)
         return true;
-    return block->arena == filter->own || block->arena == filter->also || filter->admits(filter, block);
+    return block->arena == filter->own || block->arena == filter->also ||
+           filter->admits(filter, block);
 }
 
 bool range_within(const Heap *heap, const Segment *segment, uint64_t offset, uint64_t size,

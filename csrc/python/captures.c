@@ -62,11 +62,32 @@ static PyObject *watch_graph(PyObject *UNUSED(module), PyObject *argument)
     if (!token)
         return PyErr_NoMemory();
     int status = driver_capture(stream, &token->capture, &graph);
-    if (status || (status = driver.create_user_object(&object, token, graph_gone, 1, NO_DESTRUCTOR_SYNC)))
+    if (status ||
+        (status = driver.create_user_object(&object, token, graph_gone, 1, NO_DESTRUCTOR_SYNC)))
         free(token);
     else
         status = driver.retain_user_object(graph, object, 1, MOVE);
     return check_driver(status) ? Py_NewRef(Py_None) : NULL;
+}
+
+/* It is one call, so that no finalizer and no Ctrl-C can come while the capture is open. */
+static PyObject *capture_nothing(PyObject *UNUSED(module), PyObject *UNUSED(nothing))
+{
+    enum { NON_BLOCKING = 1, RELAXED = 2, TRIES = 3 };
+    intptr_t stream;
+    uint64_t capture = 0;
+    void *graph = NULL;
+
+    if (!require_driver() || !check_driver(driver.create_stream(&stream, NON_BLOCKING)))
+        return NULL;
+    if (!driver.begin_capture(stream, RELAXED)) {
+        driver_capture(stream, &capture, NULL);
+        for (int i = 0; i < TRIES && driver.end_capture(stream, &graph); i++)
+            continue;
+    }
+    if (graph)
+        driver.destroy_graph(graph);
+    return check_driver(driver.destroy_stream(stream)) ? PyLong_FromUnsignedLong(capture) : NULL;
 }
 
 static PyObject *collect_gone_graphs(PyObject *UNUSED(module), PyObject *set)
@@ -110,6 +131,7 @@ static PyObject *replace_attribute(PyObject *UNUSED(module), PyObject *arguments
 PyMethodDef capture_functions[] = {
     {"replace_attribute", replace_attribute, METH_VARARGS, NULL},
     {"threads_alive", threads_alive, METH_NOARGS, NULL},
+    {"capture_nothing", capture_nothing, METH_NOARGS, NULL},
     {"tick", tick, METH_NOARGS, NULL},
     {"set_capture_open", set_capture_open, METH_VARARGS, NULL},
     {"open_captures", list_open_captures, METH_NOARGS, NULL},

@@ -41,7 +41,8 @@ static PyObject *capture_on(PyObject *UNUSED(module), PyObject *argument)
     if (PyErr_Occurred() || (key && !require_driver()))
         return NULL;
     int status = key ? driver_capture(handle_of(key), &capture, NULL) : 0;
-    return check_driver(status == NO_CONTEXT ? 0 : status) ? PyLong_FromUnsignedLong(capture) : NULL;
+    return check_driver(status == NO_CONTEXT ? 0 : status) ? PyLong_FromUnsignedLong(capture)
+                                                           : NULL;
 }
 
 static PyObject *get_thread_serial(PyObject *UNUSED(module), PyObject *UNUSED(nothing))

@@ -139,7 +139,12 @@ static PyMethodDef uses_methods[] = {
 };
 
 static PyType_Slot uses_slots[] = {
-    {Py_tp_new, uses_new}, {Py_tp_dealloc, uses_dealloc}, {Py_tp_methods, uses_methods}, {Py_tp_members, uses_members}, {0},};
+    {Py_tp_new, uses_new},
+    {Py_tp_dealloc, uses_dealloc},
+    {Py_tp_methods, uses_methods},
+    {Py_tp_members, uses_members},
+    {0},
+};
 
 PyType_Spec uses_spec = {"allocator._core.GraphUses", sizeof(UsesObject), 0, FINAL_TYPE,
                          uses_slots};

@@ -46,8 +46,7 @@ int convert_filter(PyObject *tuple, void *result)
     if (!PyArg_ParseTuple(tuple, "iO&O&O&kbbb", &filter->reach, convert_place, &place,
                           convert_optional_arena, &filter->blocks.own, convert_optional_arena,
                           &filter->blocks.also, &filter->freed_by, &filter->lends,
-                          &filter->exported, 
-                          &filter->blocks.unmapped))
+                          &filter->exported, &filter->blocks.unmapped))
         return false;
     runtime_lock();
     filter->stream = stream_find(place.device, place.stream);

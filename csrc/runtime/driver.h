@@ -43,7 +43,13 @@ typedef struct {
     int (*copy_node)(void *node, void *parameters);
     int (*fill_node)(void *node, void *parameters);
     int (*child_graph)(void *node, void **graph);
-    int (*create_user_object)(void **object, void *payload, void (*destroy)(void *), unsigned count, unsigned flags);
+    int (*create_stream)(intptr_t *stream, unsigned flags);
+    int (*destroy_stream)(intptr_t stream);
+    int (*begin_capture)(intptr_t stream, int mode);
+    int (*end_capture)(intptr_t stream, void **graph);
+    int (*destroy_graph)(void *graph);
+    int (*create_user_object)(void **object, void *payload, void (*destroy)(void *), unsigned count,
+                              unsigned flags);
     int (*retain_user_object)(void *graph, void *object, unsigned count, unsigned flags);
     ParameterInfo *function_parameter, *kernel_parameter; /* NULL before CUDA 12.4 */
 } Driver;

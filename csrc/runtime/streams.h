@@ -43,7 +43,7 @@ typedef struct Stream {
     Epoch used_from, used_until; /* the uses that have no mark yet; HEAP_NEVER if there are none */
     Queue marks, holds;
     Queue guesses;               /* holds on pinned buffers that it may never have touched */
-    Span copied;   /* the `pinned` of the thread that last read its handle */
+    Span copied;                 /* the `pinned` of the thread that last read its handle */
     const struct Thread *user;   /* the last to use it */
     Epoch touched_at, shared_at; /* the last use by that thread, and by any other */
     Epoch began;
@@ -65,10 +65,10 @@ typedef struct Thread {
     Epoch switched_at; /* when it last used any stream but that */
     Epoch unseen_at;   /* when it last named a stream that no fence can follow */
     Stream *named;     /* It has read this one's handle, and may be about to queue work. */
-    Span pinned;       /* the births of the pinned buffers that it has made in a row, most recently */
-    bool has_named;    /* any stream, since the last of those */
-    Vector current;    /* a `Current` for each device that it has used */
-    int64_t serial;    /* 0 once it has ended */
+    Span pinned;    /* the births of the pinned buffers that it has made in a row, most recently */
+    bool has_named; /* any stream, since the last of those */
+    Vector current; /* a `Current` for each device that it has used */
+    int64_t serial; /* 0 once it has ended */
     struct Thread *next;
 } Thread;
 

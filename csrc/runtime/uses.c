@@ -81,8 +81,8 @@ static void note_address(Block *block, uint64_t address, void *context)
                 : address - block_address(block) > block->requested)
         return;
     /* Arenas already keep a graph's temporaries and outputs, and let a pool's graphs share them. */
-    bool is_kept = is_free || block->arena->capture == uses->capture ||
-                   is_last_in(&uses->used, block);
+    bool is_kept =
+        is_free || block->arena->capture == uses->capture || is_last_in(&uses->used, block);
     if (!(is_kept || enqueue(&uses->used, block)) || !note_pool(&uses->pool_ids, block))
         uses->reader.out_of_memory = true;
 }
@@ -182,8 +182,8 @@ bool uses_claim(GraphUses *uses, Block *block, Claim claim)
 {
     runtime_lock();
     BlockQueue *queue = uses->is_gone ? NULL : queue_for(uses, block, claim);
-    bool done =
-        !queue || (enqueue(queue, block) && (queue != &uses->used || note_pool(&uses->pool_ids, block)));
+    bool done = !queue || (enqueue(queue, block) &&
+                           (queue != &uses->used || note_pool(&uses->pool_ids, block)));
     while (uses->transient.bytes > MAX_TRANSIENT_BYTES && length_of(&uses->transient) > 1)
         let_go_of_first(&uses->transient);
     runtime_unlock();

@@ -28,11 +28,12 @@ typedef struct {
     uint64_t capture;
     Epoch began_at;
     BlockQueue used, undecided;
-    BlockQueue transient; /* undecided too, but made after it began and freed outside it */
+    BlockQueue transient;  /* undecided too, but made after it began and freed outside it */
     BlockQueue neighbours; /* Each ends where an array that it points at begins. */
-    BlockQueue live;      /* as it closed, if it could not be read to its end */
-    Vector pool_ids, live_pool_ids; /* uint32_t: the pools that it points into, and those of `live` */
-    Vector foreign;       /* uint64_t: words that could be addresses, though not of the heap */
+    BlockQueue live;       /* as it closed, if it could not be read to its end */
+    Vector pool_ids,
+        live_pool_ids; /* uint32_t: the pools that it points into, and those of `live` */
+    Vector foreign;    /* uint64_t: words that could be addresses, though not of the heap */
     NodeReader reader;
     bool is_open, is_scanning, is_gone;
     bool is_complete; /* every node of the finished graph has been read */
@@ -53,11 +54,12 @@ bool uses_claim(GraphUses *, Block *, Claim);
 /* Rather than let a request fail. */
 void uses_drop_transient(GraphUses *);
 
-/* Lets go of the dropped blocks that it lists only as neighbours, rather than let a request fail. */
+/* Lets go of the dropped blocks that it lists only as neighbours, rather than let a request fail.
+ */
 void uses_drop_neighbours(GraphUses *);
 
-/* Unless the last scan saw the whole graph, it holds every block that is undecided or live. False if
- * the host is out of memory. */
+/* Unless the last scan saw the whole graph, it holds every block that is undecided or live. False
+ * if the host is out of memory. */
 bool uses_close(GraphUses *, bool nothing_added_since_scan);
 
 /* The graph and its launches are gone. */

@@ -34,8 +34,7 @@ static long pages_moved, pages_removed, fits_with_gaps;
 
 static Epoch passed;
 
-static const BlockFilter EVERYTHING = {
-    .admits = heap_admits_all, .unmapped = true};
+static const BlockFilter EVERYTHING = {.admits = heap_admits_all, .unmapped = true};
 
 static uint64_t below(uint64_t bound)
 {

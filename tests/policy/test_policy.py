@@ -53,9 +53,10 @@ def test_looks_at_a_busy_device_become_rare_but_never_stop():
 
 def test_pages_follow_the_request_within_bounds():
     sizes = [
-        page_sizes.page_size(size, 2 * MiB) // MiB for size in (MiB, 64 * MiB, 1500 * MiB, 64 * GiB)
+        page_sizes.page_size(size, 2 * MiB) // MiB
+        for size in (9 * MiB, 16 * MiB, 64 * MiB, 1500 * MiB, 64 * GiB)
     ]
-    assert sizes == [16, 32, 128, 256]
+    assert sizes == [8, 16, 32, 128, 256]
 
 
 def test_gaps_are_filled_with_idle_pages_that_fit_and_then_with_new_ones():

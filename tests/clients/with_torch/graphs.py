@@ -9,17 +9,12 @@ import torch
 
 import allocator
 from tests import support
+from tests.clients.with_torch.tensors import copy, current, stamp, stamp_of, stamped, tensor
 from tests.clients.with_torch.tools import (
     IS_STAND_IN,
     attached,  # noqa: F401
-    copy,
-    current,
     needs_real_torch,
     reinstall,
-    stamp,
-    stamp_of,
-    stamped,
-    tensor,
 )
 from tests.internals import driver
 from tests.support import ForeignGraph, MiB, eventually, in_thread, stats, synchronize

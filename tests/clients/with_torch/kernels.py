@@ -8,7 +8,9 @@ import torch
 from torch.testing import assert_close
 
 import allocator
-from tests.clients.with_torch.tools import attached  # noqa: F401
+from tests.clients.with_torch.tools import (
+    attached,  # noqa: F401
+)
 from tests.support import MiB, stats
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore")]

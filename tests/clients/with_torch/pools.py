@@ -9,14 +9,12 @@ import pytest
 import torch
 
 import allocator
+from tests.clients.with_torch.tensors import stamp_of, stamped, tensor
 from tests.clients.with_torch.tools import (
     IS_STAND_IN,
     attached,  # noqa: F401
     needs_real_torch,
     reinstall,
-    stamp_of,
-    stamped,
-    tensor,
 )
 from tests.support import GiB, MiB, empty, external_stream, in_thread, needs_two_devices, stats
 

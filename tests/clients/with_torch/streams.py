@@ -7,16 +7,13 @@ from cupy.cuda import runtime
 
 import allocator
 from tests import support
+from tests.clients.with_torch.tensors import copy, stamp_of, stamped, tensor
 from tests.clients.with_torch.tools import (
     EARLY_STREAM,
     attached,  # noqa: F401
-    copy,
     needs_real_torch,
     reinstall,
     stalled,
-    stamp_of,
-    stamped,
-    tensor,
 )
 from tests.internals import core, torch_streams
 from tests.support import MiB, eventually, in_thread, stats, synchronize

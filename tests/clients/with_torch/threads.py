@@ -11,7 +11,11 @@ import torch
 
 import allocator
 from tests import support
-from tests.clients.with_torch.tools import attached, reinstall, tensor  # noqa: F401
+from tests.clients.with_torch.tensors import tensor
+from tests.clients.with_torch.tools import (
+    attached,  # noqa: F401
+    reinstall,
+)
 from tests.support import MiB, stats
 
 pytestmark = pytest.mark.sim

@@ -6,7 +6,7 @@ import torch
 
 import allocator
 from tests import support
-from tests.clients.with_torch.tools import copy, stamp_of, stamped, tensor
+from tests.clients.with_torch.tensors import copy, stamp_of, stamped, tensor
 from tests.support import MiB, stats
 
 SIZE = 4 * MiB
@@ -14,17 +14,14 @@ SIZE = 4 * MiB
 
 @pytest.mark.parametrize("by", ["capture()", "begin_capture()"])
 def test_its_temporaries_are_not_given_to_later_tensors(any_pool, by):
-    def step():
-        return copy(stamped(SIZE, 1), result)
-
     result, stream = tensor(SIZE), support.new_stream()
     with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)), stream:
         if by == "capture()":
             with allocator.capture(stream) as graph:
-                step()
+                copy(stamped(SIZE, 1), result)
         else:
             stream.begin_capture()
-            step()
+            copy(stamped(SIZE, 1), result)
             graph = stream.end_capture()
         later = [stamped(SIZE, 9) for _ in range(3)]
         graph.launch()
