@@ -47,16 +47,20 @@ class Options(_Settings):
     max_fragments: int | None = None
     max_wait: float = 0.25
     reserve: Size = 0
+    managed: bool = False
+    overflow: int = 0
 
     def updated(self, given: Mapping[str, Any]) -> "Options":
         return dataclasses.replace(self, **given)
 
     def for_named_pool(self, given: Mapping[str, Any]) -> "Options":
-        """The switches are inherited, and the sizes are not."""
-        return self.updated({"limit": 0, "max_cache": None, "reserve": 0, **given})
+        """The switches and `overflow` are inherited, and the other sizes are not."""
+        return self.updated({"limit": 0, "max_cache": None, "reserve": 0} | over_backing(given))
 
     def require_consistent(self) -> None:
         """A share and a count of bytes cannot be compared until there is a device."""
+        if self.managed and self.expandable:
+            raise ValueError("managed=True and expandable=True are two kinds of memory: choose one")
         if type(self.reserve) is type(self.limit) and 0 < self.limit < self.reserve:
             raise ValueError(f"reserve={show(self.reserve)} is more than limit={show(self.limit)}")
 
@@ -67,6 +71,12 @@ class PinnedOptions(_Settings):
 
     pinned: bool = True
     pinned_limit: int = 0
+
+
+def over_backing(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A kind of memory that is asked for replaces the one that would be inherited."""
+    is_chosen = given.get("managed") or given.get("expandable")
+    return {"managed": False, "expandable": False, **given} if is_chosen else dict(given)
 
 
 def take_pinned(options: dict[str, Any]) -> dict[str, Any]:
@@ -185,6 +195,8 @@ _READERS: dict[str, Callable[[object, str], object]] = {
     "max_fragments": _read_count,
     "max_wait": _read_seconds,
     "reserve": _read_limit,
+    "managed": _read_switch,
+    "overflow": _read_host_limit,
     "pinned": _read_switch,
     "pinned_limit": _read_host_limit,
 }

@@ -46,22 +46,29 @@ def _read() -> tuple[_Series, _Series]:
     if not (allocator := installed_or_none()) or is_dormant():
         return pools, devices
     for device in sorted(allocator.device_pools.copy()):
-        parts = allocator.pools_on(device)
-        cores = tuple(part.core for part in parts)
-        devices[str(device),] = _figures(allocator.budget(device).core, cores)
-        for part in parts:
+        parts = {
+            s: p for s, p in allocator.device_pools[device].copy().items() if not p.is_overflow
+        }
+        cores, overflow = (
+            tuple(p.core for p in parts.values()),
+            allocator.overflow_bytes(device, None),
+        )
+        devices[str(device),] = _figures(allocator.budget(device).core, cores, overflow)
+        for state, part in parts.items():
             # A lone surrogate would make the whole page impossible to encode.
             labels = str(device), part.name.encode(errors="backslashreplace").decode()
-            figures = _figures(part.core, (part.core,))
+            figures = _figures(part.core, (part.core,), allocator.overflow_bytes(device, state))
             pools[labels] = _merged(pools[labels], figures) if labels in pools else figures
     if pinned := allocator.pinned:
-        pools["host", "pinned"] = devices["host",] = _figures(pinned.core, (pinned.core,))
+        pools["host", "pinned"] = devices["host",] = _figures(pinned.core, (pinned.core,), 0)
     return pools, devices
 
 
-def _figures(whole: _core.PoolCore, parts: tuple[_core.PoolCore, ...]) -> dict[str, float]:
+def _figures(
+    whole: _core.PoolCore, parts: tuple[_core.PoolCore, ...], overflow: int
+) -> dict[str, float]:
     """Unlike `memory_stats()`, it does not first reap dead graphs, which needs the device."""
-    return measured(whole, parts).as_dict()
+    return measured(whole, parts, overflow).as_dict()
 
 
 def _merged(older: dict[str, float], newer: dict[str, float]) -> dict[str, float]:

@@ -56,6 +56,8 @@ class CuPyPoolMethods:
         """Give back idle memory, or only one stream's. During a capture it does nothing."""
         key = None if stream is None else key_of(stream.ptr or streams.default_stream())
         index, pools = current_device(), self._pools()
+        if not self._state:
+            pools = self._allocator.pools_on(index)  # with their overflow
         old_pools = None if self._state or stream is not None else self._allocator.old_pools
         if pools or (old_pools and any(device.index == index for device in devices_in_use())):
             emptying.empty(get_device(index), pools, stream=key, old_pools=old_pools)

@@ -21,12 +21,14 @@ _SIZES = {
     "limit": "most bytes reserved on a device, such as 8GiB or 80%%",
     "max_cache": "most idle bytes kept",
     "reserve": "bytes taken at the first use of a device, and kept",
+    "overflow": "most host memory to use for arrays that do not fit the device",
     "pinned_limit": "most bytes of pinned host memory",
 }
 _SWITCHES = {
     "release_before_grow": "give back idle memory before passing the watermark (default: on)",
     "share_streams": "let a stream use other streams' free memory (default: on)",
     "expandable": "back pools with CUDA virtual memory",
+    "managed": "back pools with CUDA managed memory",
     "fail_on_cache_limit_hit": "raise where a request fits only if cache is released",
     "pinned": "serve CuPy's pinned host memory too (default: on)",
 }

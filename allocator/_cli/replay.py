@@ -118,11 +118,14 @@ def _measure(
         "peak_live_bytes": trace.peak_live_bytes,
         "peak_reserved_bytes": outcome.peak_reserved_bytes,
         "reserved_ratio": ratio(outcome.peak_reserved_bytes),
+        "peak_overflow_bytes": outcome.peak_overflow_bytes,
         "device_calls": outcome.device_calls,
         "failed_at_event": outcome.failed_at_event,
         "error": outcome.error,
-        "notes": _notes(trace, name),
+        "notes": (notes := _notes(trace, name)),
     }
+    if spilled := outcome.peak_overflow_bytes:
+        notes.append(f"up to {format_bytes(spilled)} overflowed to the host")
     if smallest:
         size = engine.smallest_device(
             trace, make_pool, lambda size: update(f"{label}: trying {format_bytes(size)}", 0)

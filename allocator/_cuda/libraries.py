@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib
+import sys
 from typing import Any
 
 _INSTALL = (
@@ -55,3 +56,9 @@ def libcuda() -> ctypes.CDLL:
         return ctypes.CDLL("libcuda.so.1")
     except OSError:
         raise NoDeviceError("the NVIDIA driver's libcuda.so.1 cannot be loaded") from None
+
+
+def simulator() -> Any:
+    """It is a layer above this one, and is in use only if someone has imported it."""
+    sim = sys.modules.get("allocator.sim")
+    return sim and sim.current()

@@ -42,8 +42,8 @@ class Scope(NamedTuple):
         if at == "now":
             pools = {
                 pool.core: pool.name
-                for pool in self.allocator.pools_on(self.device)
-                if not self.pool or pool.core is self.core
+                for state, pool in self.allocator.device_pools.get(self.device, {}).copy().items()
+                if not self.pool or state in (self.pool, self.pool.overflow)
             }
             live = recording.live_blocks(pools, only)
             return Holders.of(live, "Held now", attribution, top, by_label=True)

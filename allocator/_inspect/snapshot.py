@@ -3,13 +3,13 @@
 import dataclasses
 import hashlib
 import itertools
-import sys
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 from .. import _core
 from .._cuda import driver
+from .._cuda.libraries import simulator
 from .._device.device import devices
 from .._history import recording, uncaught
 from .._history.frames import library_folders
@@ -74,7 +74,7 @@ def plan_snapshot(
     set_aside, fatal = _set_aside(allocator, device_count), uncaught.so_far()
     facts = {
         "format_version": FORMAT_VERSION,
-        "simulated": _is_simulated(),
+        "simulated": bool(simulator()),
         "allocator_settings": {
             name: show(value) if isinstance(value, Fraction) else value
             for name, value in dataclasses.asdict(allocator.options).items()
@@ -134,12 +134,6 @@ def _set_aside(allocator: Allocator, device_count: int) -> dict[int, dict[str, l
                     figures = found.setdefault(core.pool_id, {})
                     figures.setdefault(key, [0] * device_count)[index] = size
     return found
-
-
-def _is_simulated() -> bool:
-    """The simulator is a layer above this one, and is in use only if someone has imported it."""
-    sim = sys.modules.get("allocator.sim")
-    return bool(sim and sim.current())
 
 
 def _mapped_stretches(blocks: list[Block]) -> Iterator[list[Block]]:

@@ -44,6 +44,7 @@ class MemoryStats:
     waits: int = 0
     wait_seconds: float = 0.0
     paused_bytes: int = 0
+    overflow_bytes: int = 0
     shared_bytes: int = 0
 
     def as_dict(self) -> dict[str, float]:
@@ -76,11 +77,13 @@ def up_to_date_host(allocator: Allocator, pool: PoolState | None) -> PinnedPool:
 
 def stats_of(allocator: Allocator, device: int, pool: PoolState | None = None) -> MemoryStats:
     """Of one pool, or of all together."""
-    return measured(*_cores(allocator, device, pool))
+    return measured(*_cores(allocator, device, pool), allocator.overflow_bytes(device, pool))
 
 
-def measured(whole: _core.PoolCore, parts: tuple[_core.PoolCore, ...]) -> MemoryStats:
-    return _as_stats(_core.measure(whole, parts), parts)
+def measured(
+    whole: _core.PoolCore, parts: tuple[_core.PoolCore, ...], overflow: int
+) -> MemoryStats:
+    return _as_stats(_core.measure(whole, parts), parts, overflow)
 
 
 def plan_stats(
@@ -88,7 +91,8 @@ def plan_stats(
 ) -> Callable[[], MemoryStats]:
     whole, parts = _cores(allocator, device, pool)
     figures = readings.add(_core.measure, whole, parts)
-    return lambda: _as_stats(figures(), parts)
+    overflow = allocator.overflow_bytes(device, pool)
+    return lambda: _as_stats(figures(), parts, overflow)
 
 
 def _cores(
@@ -99,11 +103,14 @@ def _cores(
         return core, (core,)
     bring_up_to_date(device)
     core = allocator.budget(device, pool).core
-    parts = (core,) if pool else tuple(each.core for each in allocator.pools_on(device))
-    return core, parts
+    parts = [each.core for each in allocator.pools_on(device) if not each.is_overflow]
+    return core, (core,) if pool else tuple(parts)
 
 
-def _as_stats(figures: dict[str, Any], parts: tuple[_core.PoolCore, ...]) -> MemoryStats:
+def _as_stats(
+    figures: dict[str, Any], parts: tuple[_core.PoolCore, ...], overflow: int
+) -> MemoryStats:
+    figures["overflow_bytes"] = overflow
     figures["wait_seconds"] = figures["wait_nanoseconds"] / 1e9
     figures["shared_bytes"] = shared.bytes_in(parts)
     return MemoryStats(**{name: figures[name] for name in _FIELDS})

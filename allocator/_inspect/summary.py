@@ -37,6 +37,9 @@ class Table:
         ]
         if len(pools) != 1:
             self._rows.append(("all pools" if pools else "pinned", self._total))
+        for pool in [] if device == HOST else list(allocator.device_pools.get(device, ())):
+            if pool.is_overflow:  # It is on the host, so it comes after the device's total.
+                self._rows.append((printable(pool.name), plan_stats(own, allocator, device, pool)))
         if not readings:
             own.take()
 
@@ -78,7 +81,8 @@ def _count(number: int, noun: str, ending: str = "s") -> str:
 
 
 def _pools(allocator: Allocator, device: int) -> list[PoolState]:
-    closed = [pool for pool in list(allocator.device_pools.get(device, ())) if pool.closed]
+    present = list(allocator.device_pools.get(device, ()))
+    closed = [pool for pool in present if pool.closed and not pool.is_overflow]
     return [allocator.default, *list(allocator.named.values()), *closed]
 
 

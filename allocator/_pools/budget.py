@@ -1,5 +1,6 @@
 """The limits and the bytes on one device, of one pool or of all an allocator's pools together."""
 
+from collections.abc import Mapping
 from fractions import Fraction
 from functools import cached_property
 
@@ -20,6 +21,7 @@ class Budget:
         self.given_limit = options.limit
         self.limit_is_settled = False
         self.closed = False
+        self.older_bytes = 0  # of the pools that it replaced, which count toward the limit too
         self.max_cache = UNLIMITED
         self._given_max_cache = options.max_cache
 
@@ -39,7 +41,7 @@ class Budget:
 
     @property
     def room(self) -> int:
-        return (self.limit or UNLIMITED) - self.core.reserved
+        return (self.limit or UNLIMITED) - self.core.reserved - self.older_bytes
 
     def set_limit(self, limit: Size) -> None:
         self.given_limit, self.limit_is_settled = limit, True
@@ -53,3 +55,18 @@ class Budget:
 
     def in_bytes(self, size: Size) -> int:
         return int(size * self.device_bytes) if isinstance(size, Fraction) else size
+
+
+class HostBudget(Budget):
+    """Of overflow. The host's memory is the same for every device, so the limit covers them all."""
+
+    def __init__(
+        self, device: int, limit: int, core: _core.PoolCore, on_each_device: Mapping[int, Budget]
+    ) -> None:
+        super().__init__(device, Options(limit=limit), core)
+        self._on_each_device = on_each_device
+
+    @property
+    def room(self) -> int:
+        held = sum(each.core.reserved for each in list(self._on_each_device.values()))
+        return (self.limit or UNLIMITED) - held

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from .. import _core
 from . import registry
+from .pool import Allocator, PoolState
 
 _ANY_THREAD = None
 
@@ -45,6 +46,12 @@ def is_open(pool: _core.Routes) -> bool:
 def of_caller() -> list[_core.Routes]:
     """The pools whose contexts apply to the caller, innermost first."""
     return [scope.pool for scope in _own()]
+
+
+def pool_of_caller(allocator: Allocator) -> PoolState:
+    innermost = next(_own(), None)
+    named = list(allocator.named.values()) if innermost else []
+    return next((p for p in named if innermost and p.routes is innermost.pool), allocator.default)
 
 
 def _inherited() -> Iterator[_core.Scope]:

@@ -10,10 +10,11 @@ from .._device.device import Device, devices_in_use
 from .._options import Options
 from .._policy.release import waste_limits
 from .._stores import backings
+from .._stores.managed import ManagedSegments
 from .._stores.pages import Pages
 from .._stores.protocol import Store
 from .._stores.segments import PinnedSegments, Segments
-from .budget import UNLIMITED, Budget
+from .budget import UNLIMITED, Budget, HostBudget
 
 
 class DevicePool:
@@ -34,12 +35,16 @@ class DevicePool:
         self.devices = [device]
         self.budget, self.overall = budgets
         self.core = core = self.budget.core
+        self.is_overflow = isinstance(self.budget, HostBudget)
         allocate = partial(backings.from_function, raw) if raw else backings.from_driver
-        self.store: Store = (
-            Pages(core, device, self.room)
-            if options.expandable
-            else Segments(core, allocate, self.room, device.discarded, is_native=not raw)
-        )
+        self.store: Store
+        if options.managed:
+            self.store = ManagedSegments(core, device, self.room, on_host=self.is_overflow)
+        elif options.expandable:
+            self.store = Pages(core, device, self.room)
+        else:
+            self.store = Segments(core, allocate, self.room, device.discarded, is_native=not raw)
+        self.reserve_addresses = range(0)  # where it was first mapped
         # A place in its reserve, which moves down from the far end
         self.small_arrays_from: tuple[_core.Segment, int] | None = None
         self.frozen = False  # A pause or a resume is working on its extents without the lock.

@@ -8,7 +8,7 @@ from .. import _core
 from .._device.device import Device
 from .._options import Options
 from .._stores.backings import RawAllocator
-from .budget import Budget
+from .budget import Budget, HostBudget
 from .device_pool import DevicePool, PinnedPool
 from .graph_memory import GraphMemory
 
@@ -18,9 +18,11 @@ _pool_ids = itertools.count(1)
 
 
 class PoolState:
-    def __init__(self, name: str, options: Options) -> None:
+    def __init__(self, name: str, options: Options, is_overflow: bool = False) -> None:
         self.name = name
         self.options = options
+        self.is_overflow = is_overflow
+        self.overflow: PoolState | None = None  # which has what does not fit, once there is any
         self.id = next(_pool_ids)
         self.closed = False
         self.pause_lock = _core.Lock()  # held while it is being paused or resumed
@@ -57,6 +59,9 @@ class OldPools(Protocol):
     def cached_bytes(self, device: int) -> int:
         """What they could give back. The device must be current."""
 
+    def held_bytes(self) -> int:
+        """All that they hold on the current device."""
+
     def may_empty_unasked(self) -> bool: ...
 
     def empty(self, device: int) -> None:
@@ -75,6 +80,7 @@ class Allocator:
         self.old_pools: OldPools | None = None
         self.pinned: PinnedPool | None = None
         self.budgets: dict[int, Budget] = {}
+        self.overflow_budgets: dict[int, Budget] = {}
         # By device, under its lock. A closed pool stays for as long as it has memory.
         self.device_pools: dict[int, dict[PoolState, DevicePool]] = {}
         # Those that may have memory to give back even while the overall cache is under `max_cache`
@@ -83,11 +89,25 @@ class Allocator:
     def budget(self, device: int, pool: PoolState | None = None) -> Budget:
         """One pool's, or the overall one."""
         owner = pool or self
-        if device not in owner.budgets:
-            parent = (pool.id, self.budget(device).core) if pool else (0,)
-            budget = Budget(device, owner.options, _core.PoolCore(device, *parent))
-            owner.budgets.setdefault(device, budget)
-        return owner.budgets[device]
+        if device in owner.budgets:
+            return owner.budgets[device]
+        if pool and pool.is_overflow:
+            core = _core.PoolCore(device, pool.id, self._overflow_budget(device).core)
+            return pool.budgets.setdefault(
+                device, HostBudget(device, pool.options.overflow, core, pool.budgets)
+            )
+        parent = (pool.id, self.budget(device).core) if pool else (0,)
+        budget = Budget(device, owner.options, _core.PoolCore(device, *parent))
+        return owner.budgets.setdefault(device, budget)
+
+    def _overflow_budget(self, device: int) -> Budget:
+        budgets, core = self.overflow_budgets, _core.PoolCore(device, 0)
+        return budgets.setdefault(device, HostBudget(device, self.options.overflow, core, budgets))
+
+    def count_old_pools(self, device: int) -> None:
+        """They only ever shrink, so a stale figure is safe. The device must be current."""
+        if self.old_pools:
+            self.budget(device).older_bytes = self.old_pools.held_bytes()
 
     def settle_limit(self, device: int) -> Budget:
         """Inherit the current device's limit. It waits until now because asking starts CUDA."""
@@ -107,11 +127,18 @@ class Allocator:
         """Its memory on each device."""
         return [part for pools in list(self.device_pools.values()) if (part := pools.get(pool))]
 
+    def overflow_bytes(self, device: int, pool: PoolState | None) -> int:
+        budgets = self.overflow_budgets if not pool else pool.overflow and pool.overflow.budgets
+        return budgets[device].core.in_use if budgets and device in budgets else 0
+
     def device_pool(self, pool: PoolState, device: Device) -> DevicePool:
         """Return the pool's part on the device, made if need be. It needs `device.locked()`."""
         pools = self.device_pools.setdefault(device.index, {})
         if pool not in pools:
-            budgets = self.budget(device.index, pool), self.settle_limit(device.index)
+            overall = self.settle_limit(device.index)
+            self.count_old_pools(device.index)
+            overall = self._overflow_budget(device.index) if pool.is_overflow else overall
+            budgets = self.budget(device.index, pool), overall
             budgets[0].set_closed(pool.closed)
             budgets[1].set_closed(self.closed)
             made = DevicePool(pool.name, pool.options, pool.routes, device, budgets, self.raw)

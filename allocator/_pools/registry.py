@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from typing import Protocol
 
 from .. import _core
 from .budget import Budget
@@ -13,6 +14,17 @@ lock = _core.Lock()
 # Told when the first allocator appears and when the last is gone
 listeners: list[Callable[[bool], None]] = []
 
+
+class ClientCache(Protocol):
+    """What a library keeps for the calling thread on the current device, and can make again."""
+
+    def addresses(self) -> list[int]:
+        """List the blocks that dropping it would free."""
+
+    def drop(self) -> None: ...
+
+
+client_caches: list[ClientCache] = []
 pinned_pools: list[PinnedPool] = []  # those that are open, or still have memory
 _allocators: dict[Allocator, None] = {}
 

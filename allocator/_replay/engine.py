@@ -1,6 +1,7 @@
 """Driving a real pool, ours or CuPy's, through a trace on the simulated device."""
 
 import itertools
+import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -30,6 +31,7 @@ class Outcome:
     calls: Counter[str] = field(repr=False)
     failed_at_event: int | None = None  # counted from 1
     error: str | None = None
+    peak_overflow_bytes: int = 0
     waits: int = 0  # for unfinished work
     driver_seconds: float = 0.0  # implied by an H200's latencies
 
@@ -87,6 +89,7 @@ class Replayer:
             return Outcome(
                 peak_reserved_bytes=device.peak_bytes - self._held_by_others,
                 calls=Counter(device.calls) - calls,
+                peak_overflow_bytes=self._pools.peak_overflow_bytes(),
                 waits=device.waits - waits,
                 driver_seconds=device.driver_seconds - seconds,
             )
@@ -197,7 +200,8 @@ def replay(
     progress: Progress | None = None,
 ) -> Outcome:
     """From cold, with all device work taken to be finished."""
-    with replayer(trace, make_pool, memory) as player:
+    with replayer(trace, make_pool, memory) as player, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* is in host memory")  # The outcome says so.
         return player.play(progress)
 
 

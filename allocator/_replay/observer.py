@@ -58,6 +58,8 @@ class Observer:
         self._describe(allocator, allocator.default)
         if pool.closed or allocator.budget(self._device).core.reserved != self._total:
             for state, part in list(allocator.device_pools.get(self._device, {}).items()):
+                if state.is_overflow:
+                    continue
                 self._describe(allocator, state)
                 shrunk = part.core.reserved < self._reserved.get(state, 0)
                 if shrunk and not part.core.idle and not (state.closed or state.is_halted):
@@ -81,6 +83,8 @@ class Observer:
         self._end_captures(None)
         present = allocator.device_pools.get(self._device, {})
         for state in allocator.default, *present, *self._paused:
+            if state.is_overflow:
+                continue
             self._describe(allocator, state)
             if state.is_paused and state not in self._paused and not self._captured:
                 self._paused.add(state)

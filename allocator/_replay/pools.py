@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from .. import _core
 from .._api.named_pools import Pool
 from .._clients.cupy.memory import cupys_errors
 from .._device import captures
@@ -24,6 +25,9 @@ class OnePool:
 
     def set_options(self, pool: int, options: dict[str, Any]) -> None:
         pass
+
+    def peak_overflow_bytes(self) -> int:
+        return 0
 
     def trim(self, pool: int) -> None:
         self._whole.free_all_blocks()
@@ -74,6 +78,10 @@ class NamedPools(OnePool):
         target = self._get(pool, options) if pool else self._whole
         target._budget().set_limit(options.get("limit", 0))
 
+    def peak_overflow_bytes(self) -> int:
+        cores = [budget.core for budget in self._allocator.overflow_budgets.values()]
+        return sum(_core.measure(core, ())["peak_allocated_bytes"] for core in cores)
+
     def trim(self, pool: int) -> None:
         self._get(pool).trim()
 
@@ -106,7 +114,9 @@ class NamedPools(OnePool):
         device = get_device(stream.device_id)
         with device.lock:
             if step.shared and (capture := captures.on_stream(device.index, stream.ptr)):
-                state.shared_graphs.setdefault(device.index, GraphMemory()).admit(capture)
+                state.shared_graphs.setdefault(device.index, GraphMemory(is_shared=True)).admit(
+                    capture
+                )
 
 
 def is_ours(whole: Any) -> bool:

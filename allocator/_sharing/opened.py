@@ -59,7 +59,7 @@ class ImportedMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc, name-define
         super().__init__(mapping.address, size, None, mapping.device)
         _live[id(self)] = self
         for capture in captures.open_now():  # on other threads
-            capture.keep(*_keep_for_graph())
+            _keep_for_graph(capture)
 
     def _export(self, *_: Any) -> None:
         self._use.is_exported = True

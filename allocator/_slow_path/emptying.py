@@ -18,9 +18,8 @@ def empty_cache(allocator: Allocator) -> None:
     if is_dormant():
         return
     in_use = devices_in_use()
-    if entered := contexts.of_caller():
-        named = (pool for pool in list(allocator.named.values()) if pool.routes is entered[0])
-        pool = next(named, allocator.default)
+    if contexts.of_caller():
+        pool = contexts.pool_of_caller(allocator)
         for index in {driver.current_device(), *(device.index for device in in_use)}:
             allocator.budget(index, pool).core.count(_core.COUNT_SKIPPED_EMPTY_CACHE)
         return
@@ -71,6 +70,8 @@ def empty(
             pool.start_over()
         if old_pools and must_wait:
             old_pools.empty(device.index)
+            for allocator in registry.allocators():
+                allocator.count_old_pools(device.index)
         trim.dispose_of_spent(device)
     return True
 
@@ -84,6 +85,7 @@ def empty_replaced_pools(allocator: Allocator, device: Device) -> None:
                 return
             if device.fence(key) and not device.found:
                 old.empty(device.index)
+                allocator.count_old_pools(device.index)
             if not (patience and waiting.may_wait_for_own(device)):
                 return
         waiting.wait_for_own(device, key, patience)

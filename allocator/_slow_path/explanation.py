@@ -12,6 +12,7 @@ from .._history import nvtx, recording
 from .._history.holders import Holders
 from .._sizes import format_bytes as size_of
 from .._stores.extents import find_fit
+from . import overflow
 from .recovery import Attempts, CacheInTheWay, recover
 from .request import BulkRequest, Request
 
@@ -34,7 +35,7 @@ def meet(request: BulkRequest) -> None:
 def recover_or_explain(request: Request) -> _core.Block:
     attempts = Attempts()
     try:
-        if block := recover(request, attempts):
+        if block := recover(request, attempts) or overflow.serve(request):
             return block
     except CacheInTheWay:
         raise cache_limit(request) from None
@@ -148,7 +149,9 @@ def out_of_memory(request: Request, attempts: Attempts) -> Exhausted:
 class _Diagnosis:
     def __init__(self, request: Request, attempts: Attempts) -> None:
         self.request, self.attempts, self.pool = request, attempts, request.pool
-        self.pools = request.allocator.pools_on(request.device.index)
+        self.pools = [
+            p for p in request.allocator.pools_on(request.device.index) if not p.is_overflow
+        ]
         cores = tuple(pool.core for pool in self.pools)
         self.overall = _core.measure(self.pool.overall.core, cores)
         self.own = _core.measure(self.pool.core, (self.pool.core,))
@@ -201,6 +204,8 @@ class _Diagnosis:
         yield "garbage collector", collector, could_fit and not attempts.collected
         callbacks = self.request.allocator.oom_callbacks
         yield "on_oom callbacks", self._callbacks(), could_fit and callbacks
+        if most := self.pool.options.overflow:
+            yield "overflow", self._overflow(most), not self.request.purpose
         yield "device", self._device(), not self.limited or self.free < self.request.rounded
 
     def _amount(self, kind: str, verb: str) -> str:
@@ -210,6 +215,8 @@ class _Diagnosis:
     def _limit(self) -> str:
         parts = [
             f"{size_of(budget.core.reserved)} reserved of {whose} {size_of(budget.limit)}"
+            + f", beside {size_of(budget.older_bytes)} from before install()"
+            * bool(budget.older_bytes)
             + (", which leaves too little" if budget.room < self.request.rounded else "")
             for whose, budget in (
                 ("this pool's", self.pool.budget),
@@ -218,6 +225,12 @@ class _Diagnosis:
             if budget.limit
         ]
         return "; ".join(parts) or "off"
+
+    def _overflow(self, most: int) -> str:
+        allocator = self.request.allocator
+        used = sum(each.core.in_use for each in list(allocator.overflow_budgets.values()))
+        most = min(most, allocator.options.overflow or most)
+        return f"{size_of(used)} of host memory is in use, and overflow={size_of(most)} has no room"
 
     def _fragmentation(self) -> str:
         own = self.own
@@ -284,6 +297,8 @@ class _Diagnosis:
         wanted, options = self.request.rounded, self.pool.options
         if self.limited:
             yield f"Raise the limit by at least {size_of(wanted - self.pool.room())}."
+        if options.overflow and not self.request.purpose:
+            yield "Raise overflow, if the host has the memory."
         if self.attempts.hopeless:
             yield "Ask for less at a time: process the data in pieces, or check the array's shape."
             return

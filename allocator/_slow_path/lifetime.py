@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from .. import _core
+from .._cuda import managed
 from .._cuda.streams import Place
 from .._device import unmet
 from .._device.device import devices, devices_in_use, is_dormant
@@ -12,6 +13,7 @@ from .._history import nvtx
 from .._options import Options
 from .._pools import registry
 from .._pools.pool import DEFAULT_POOL, Allocator, PoolState
+from .._sizes import format_bytes
 from .._stores.backings import RawAllocator
 from . import emptying, miss, reserve, trim
 from .request import GrowthHook, no_hook
@@ -63,6 +65,13 @@ def open_reserved_pool(
 
 def _require_possible(options: Options, raw: RawAllocator | None) -> None:
     options.require_consistent()
+    if options.managed and raw:
+        raise ValueError("managed=True has its own memory, so it cannot use a custom allocator")
+    if options.overflow > (host := managed.host_bytes() if options.overflow else 0):
+        asked, present = map(format_bytes, (options.overflow, host))
+        raise ValueError(f"overflow={asked} is more than the host's {present} of memory")
+    if options.managed or options.overflow:
+        managed.require_oversubscription("managed=True" if options.managed else "overflow")
     if options.expandable and raw:
         raise ValueError("expandable=True maps its own memory, so it cannot use a custom allocator")
 
@@ -93,7 +102,7 @@ def _reopen(allocator: Allocator) -> None:
     except BaseException:
         abandon(allocator)
         raise
-    for budget in list(allocator.budgets.values()):
+    for budget in *list(allocator.budgets.values()), *list(allocator.overflow_budgets.values()):
         budget.set_closed(False)
 
 
@@ -106,6 +115,8 @@ def close_pool(allocator: Allocator, pool: PoolState) -> None:
         budget.set_closed(True)
     _give_up_reserve(allocator, pool)
     _shut(allocator, pool)
+    if pool.overflow:
+        close_pool(allocator, pool.overflow)
 
 
 def close(allocator: Allocator) -> None:
@@ -114,7 +125,8 @@ def close(allocator: Allocator) -> None:
         close_pool(allocator, pool)
     allocator.oom_callbacks.clear()
     _mark_closed(allocator)
-    _shut(allocator, allocator.default)
+    for pool in filter(None, (allocator.default, allocator.default.overflow)):
+        _shut(allocator, pool)
     for index in list(allocator.device_pools):
         emptying.empty(devices[index], allocator.pools_on(index))
     registry.forget_if_spent(allocator)
@@ -130,7 +142,7 @@ def abandon(allocator: Allocator) -> None:
 
 def _mark_closed(allocator: Allocator) -> None:
     allocator.closed = True
-    for budget in list(allocator.budgets.values()):
+    for budget in *list(allocator.budgets.values()), *list(allocator.overflow_budgets.values()):
         budget.set_closed(True)
     for state in allocator.default, *list(allocator.named.values()):
         _give_up_reserve(allocator, state)

@@ -72,6 +72,7 @@ def _recover(request: Request, attempts: Attempts) -> _core.Block | None:
     with device.locked():
         for budget in request.pool.budget, request.pool.overall:
             budget.device_bytes = driver.total_bytes(device.index)  # A simulated one can change.
+        request.allocator.count_old_pools(device.index)
         attempts.hopeless = request.rounded > most_possible(request)
         request.is_urgent = True
         request.fence()
@@ -83,9 +84,10 @@ def _recover(request: Request, attempts: Attempts) -> _core.Block | None:
     for graph in captures.living():
         graph.uses.drop_neighbours()
     attempts.collected = True
-    with driver.relaxed():  # What their finalizers destroy must not break a capture.
+    with driver.relaxed(device.index):  # What their finalizers destroy must not break a capture.
+        for cache in [] if attempts.capture_open else registry.client_caches:
+            cache.drop()
         gc.collect()
-        gc.collect()  # for what the first pass's finalizers let go of
     return _make_room(request, attempts) or _call_back(request, attempts)
 
 
@@ -164,10 +166,10 @@ def _wait_for_room(request: Request, attempts: Attempts) -> _core.Block | None:
         return device.reentered or not any(each.holds and each.marks for each in streams)
 
     with request.waiting():
-        any_pending = any(pool.core.pending for pool in _donors(request))
+        any_pending = any(pool.core.pending for pool in donors_of(request))
         if any_pending and (block := _await(request, request.take, None, drained)):
             return block
-        finish_work_on(device, _donors(request), for_peers=0)
+        finish_work_on(device, donors_of(request), for_peers=0)
     with device.locked():
         return _attempt(request, attempts, waited=True)
 
@@ -197,7 +199,7 @@ def _within_capture(request: Request, attempts: Attempts) -> _core.Block | None:
         if block := block or _despite_capture(request, last_resort=True):
             return block
         # CuPy's pool frees its cache during a capture too. A thread in relaxed mode may.
-        spared = [pool for pool in _donors(request) if not pool.options.release_before_grow]
+        spared = [pool for pool in donors_of(request) if not pool.options.release_before_grow]
         if device.reentered or not _waiting_could_help(request, spared):
             return None
     if request.place.capture and waiting.is_busy(*work):  # It may be waiting for this thread.
@@ -207,10 +209,11 @@ def _within_capture(request: Request, attempts: Attempts) -> _core.Block | None:
         return _despite_capture(request) or _release(request, attempts, True, spared)
 
 
-def _donors(request: Request, spared: Sequence[DevicePool] = ()) -> list[DevicePool]:
+def donors_of(request: Request, spared: Sequence[DevicePool] = ()) -> list[DevicePool]:
     """The pools whose idle memory could make room, the request's own first."""
     everyone = request.pool, *request.siblings(), *registry.pools_on(request.device.index)
-    return [pool for pool in dict.fromkeys(everyone) if pool not in spared]
+    on_host = request.pool.is_overflow
+    return [p for p in dict.fromkeys(everyone) if p.is_overflow == on_host and p not in spared]
 
 
 def _releasing_could_help(
@@ -218,13 +221,14 @@ def _releasing_could_help(
 ) -> bool:
     """If not, nothing is released, and the failure leaves the allocator as it was."""
     own, old_pools = request.pool, request.allocator.old_pools
-    idle = {pool: plan.spares(pool.store.idle(admitted)) for pool in _donors(request, spared)}
-    ours = sum(total(idle[pool]) for pool in idle if pool.overall is own.overall)
+    idle = {pool: plan.spares(pool.store.idle(admitted)) for pool in donors_of(request, spared)}
+    old_cache = old_pools.cached_bytes(request.device.index) if old_pools else 0
+    ours = old_cache + sum(total(idle[pool]) for pool in idle if pool.overall is own.overall)
     if plan.least > min(own.budget.room + total(idle.get(own, [])), own.overall.room + ours):
         return False
     # Freeing an allocation can return more than its size, up to a whole page.
     gain = sum(round_up(extent.size, _core.HEAP_PAGE) for each in idle.values() for extent in each)
-    gain += old_pools.cached_bytes(request.device.index) if old_pools else 0
+    gain += old_cache
     # The driver's figure for free memory can be far too low, so only our own bytes rule it out.
     most_free = own.overall.device_bytes - own.overall.core.reserved + gain
     return gain > 0 and (not own.store.is_native or plan.least <= most_free)
@@ -237,7 +241,7 @@ def _waiting_could_help(request: Request, spared: Sequence[DevicePool] = ()) -> 
     )
     plan = request.plan(eventually)
     return (
-        any(pool.core.pending for pool in _donors(request))
+        any(pool.core.pending for pool in donors_of(request))
         or bool(own.core.reserve and own.core.cached and not own.store.release_waits)
         or not own.store.tidy()
         or any(
@@ -262,7 +266,8 @@ def _release(
             raise CacheInTheWay
         if waited and request.allocator.old_pools:
             request.allocator.old_pools.empty(device.index)
-        for pool in _donors(request, spared):
+            request.allocator.count_old_pools(device.index)
+        for pool in donors_of(request, spared):
             # Another allocator's memory does not count toward this one's limit.
             related = pool.overall is own.overall
             goal = shortfall(request, plan) if related else plan.least - driver.free_bytes()
@@ -271,6 +276,11 @@ def _release(
         if block := request.grow():
             return block
     return None
+
+
+def make_room_without_collecting(request: Request) -> _core.Block | None:
+    request.is_urgent = True
+    return _make_room(request, Attempts(collected=True))
 
 
 def _call_back(request: Request, attempts: Attempts) -> _core.Block | None:
@@ -286,15 +296,15 @@ def _call_back(request: Request, attempts: Attempts) -> _core.Block | None:
                 continue
             attempts.callback_calls += 1
             before = _room_made(request)
-            try:
-                _this_thread.calling_back = True
-                with driver.relaxed():
+            with driver.relaxed():
+                try:
+                    _this_thread.calling_back = True
                     callback.call()
-            except Exception as error:
-                attempts.callback_errors.append(error)
-                callbacks.remove(callback)
-            finally:
-                _this_thread.calling_back = False
+                except Exception as error:
+                    attempts.callback_errors.append(error)
+                    callbacks.remove(callback)
+                finally:
+                    _this_thread.calling_back = False
             changes = list(map(operator.sub, _room_made(request), before))
             freed += max(changes) or min(changes)
             request.pool.core.count(_core.COUNT_RETRIES)

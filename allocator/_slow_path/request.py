@@ -98,9 +98,8 @@ class Request:
         return EVERYTHING if grows_freely else allowance(core.reserved, pool.watermark, peak)
 
     def siblings(self) -> list[DevicePool]:
-        return [
-            each for each in self.allocator.pools_on(self.place.device) if each is not self.pool
-        ]
+        pools = self.allocator.pools_on(self.place.device)
+        return [p for p in pools if p is not self.pool and p.overall is self.pool.overall]
 
     def fence(self) -> bool:
         return self.device.fence(self.place.stream)
@@ -135,7 +134,8 @@ class Request:
         offers = [
             segment
             for donor in donors
-            if not donor.frozen
+            if not donor.frozen and donor.overall is self.pool.overall
+            if donor.options.managed == self.pool.options.managed
             for segment, *_ in donor.store.idle(usable)
             if isinstance(segment, _core.Segment) and segment.large == self.large
             if self.rounded <= segment.size <= min(most, self.pool.budget.room)

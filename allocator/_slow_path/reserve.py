@@ -84,7 +84,8 @@ def _add(pool: DevicePool, size: int) -> None:
     if not (fit := plan.carry_out(size)):
         return
     pool.small_arrays_from = fit.segment, fit.offset + size
-    pool.core.set_reserve(fit.segment.address + fit.offset, size)
+    pool.reserve_addresses = range(start := fit.segment.address + fit.offset, start + size)
+    pool.core.set_reserve(start, size)
     _core.log_note({"name": "reserve", "addr": fit.segment.address + fit.offset, "size": size})
     if pool.closed:  # by another thread, meanwhile
         give_up(pool)

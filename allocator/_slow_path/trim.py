@@ -84,7 +84,10 @@ def _trim(pool: DevicePool, siblings: list[DevicePool]) -> bool:
     how_hard = HowHard.UNASKED if pool.closed else HowHard.TRIMMING
     if not can_release_unasked(pool, how_hard):
         return False
-    for budget, members in (pool.budget, [pool]), (pool.overall, siblings):
+    for budget, members in (
+        (pool.budget, [pool]),
+        (pool.overall, [p for p in siblings if p.overall is pool.overall]),
+    ):
         budget.core.max_idle = budget.max_cache
         if _is_over(budget):
             _trim_to_max_cache(pool, budget, members, how_hard)

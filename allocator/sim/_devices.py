@@ -10,6 +10,7 @@ NAME = b"Simulated GPU (kernels are not executed)"
 
 # CUDA's attribute number: the switch of `Device` that it reports.
 _SWITCHES = {
+    89: "supports_oversubscription",
     102: "supports_vmm",
     103: "supports_posix_fd",
     110: "supports_rdma",
@@ -50,7 +51,6 @@ _ATTRIBUTES = {
     83: ("managedMemory", 1),
     84: ("isMultiGpuBoard", 0),
     88: ("pageableMemoryAccess", 0),
-    89: ("concurrentManagedAccess", 1),
     95: ("cooperativeLaunch", 1),
     97: ("sharedMemPerBlockOptin", 163 << 10),
     106: ("maxBlocksPerMultiProcessor", 32),
@@ -82,6 +82,7 @@ class Device(Usage):
     capacity: int
     total: Usage = field(repr=False)  # of all devices together
     # What its attributes report. Asking for a feature that is off gives NOT_SUPPORTED.
+    supports_oversubscription: bool = True
     supports_vmm: bool = True
     supports_posix_fd: bool = True
     supports_fabric: bool = False
@@ -160,6 +161,7 @@ class Device(Usage):
     def properties(self) -> dict[str, object]:
         return dict(_ATTRIBUTES.values()) | {
             "name": NAME,
+            "concurrentManagedAccess": int(self.supports_oversubscription),
             "uuid": self.uuid,
             "totalGlobalMem": self.capacity,
             "maxThreadsDim": _BLOCK_LIMITS,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Iterable
 from math import inf
@@ -153,6 +154,11 @@ class Simulator:
     def late_destructors(self, late: bool | None) -> None:
         choice = None if late is None else bool(late)
         self._machine.locked(self._machine.user_objects.set_late, choice)
+
+    @property
+    def host_bytes(self) -> int:
+        """The most that `overflow` may be. Simulated memory costs nothing until it is written."""
+        return max(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 32 << 30)
 
     @property
     def timeout(self) -> float:

@@ -99,6 +99,8 @@ def test_so_does_work_on_streams_that_the_reader_was_not_seen_to_use(pool):
         peer("stall.__exit__(None, None, None)")
         assert is_let_go()
         code = """
+            if simulator := allocator.sim.current():
+                simulator.strict = False  # Beside other threads, only a free waits for this stream.
             raw = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
             address = (y := handle.open()).__cuda_array_interface__["data"][0]
             synchronize()

@@ -33,6 +33,7 @@ def bind() -> None:
         driver.error_type = runtime.CUDARuntimeError
         captures.keepers.append(fft.keep_plans)
         captures.on_reap.append(fft.free_unused_work_areas)
+        registry.client_caches.append(fft)
         pausing.clients.append(paused)
         access.listeners.append(rerouting.watch_peers)
         registry.listeners += wrappers.set_active, graphs.set_active

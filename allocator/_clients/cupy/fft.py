@@ -72,6 +72,19 @@ def drop_plans(lies_in_pool: Callable[[int], bool]) -> None:
                 del cache[key]
 
 
+def addresses() -> list[int]:
+    nodes = [node for _, node in _own_cache()]
+    only_cached = [node for node in nodes if sys.getrefcount(node.plan) <= _ONLY_KEPT]
+    return [area.ptr for node in only_cached for area in _work_areas(node.plan)]
+
+
+def drop() -> None:
+    """One by one, since `clear` would run the collector."""
+    for key, node in [] if _exiting else list(cache := _own_cache()):
+        if _work_areas(node.plan):
+            del cache[key]
+
+
 def _note_exit() -> None:
     global _exiting
     _exiting = True

@@ -35,6 +35,11 @@ class CuPyPools:
             return 0
         return 0 if cached == self._stuck.get(device, 0) or _graphs_may_use_cache() else cached
 
+    def held_bytes(self) -> int:
+        with suppress(ValueError):
+            return sum(pool.total_bytes() for pool in self._pools)
+        return 0
+
     def may_empty_unasked(self) -> bool:
         return not self._has_older_graphs
 

@@ -52,6 +52,7 @@ def entries(machine: Machine) -> list[Entry]:
         Entry("cuEventRecord", "word stream", events.record),
         Entry("cuEventQuery", "word", events.query),
         Entry("cuEventSynchronize", "word", events.synchronize),
+        Entry("cuMemAdvise", "word word int int", commands.advise),
         Entry("cuMemcpyAsync", "word word word stream", copier(INFERRED)),
         Entry("cuMemcpyHtoDAsync", "word word word stream", copier(HOST_TO_DEVICE)),
         Entry("cuMemcpyDtoHAsync", "word word word stream", copier(DEVICE_TO_HOST)),

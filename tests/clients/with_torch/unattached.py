@@ -3,11 +3,12 @@
 import cupy
 import pytest
 import torch
+from torch.cuda import memory_reserved
 
 import allocator
 from tests import support
 from tests.clients.with_torch.tensors import copy, stamp_of, stamped, tensor
-from tests.support import MiB, stats
+from tests.support import MiB, eventually, stats
 
 SIZE = 4 * MiB
 
@@ -27,8 +28,8 @@ def test_its_temporaries_are_not_given_to_later_tensors(any_pool, by):
         graph.launch()
         assert [stamp_of(each) for each in (result, *later)] == [1, 9, 9, 9]
     del graph, later, result
-    support.synchronize(), stats(), torch.cuda.empty_cache()
-    assert torch.cuda.memory_reserved() == 0
+    support.synchronize()
+    assert eventually(lambda: stats() and not (torch.cuda.empty_cache() or memory_reserved()))
 
 
 def test_capture_makes_its_stream_pytorchs_current_one(pool):

@@ -1,0 +1,43 @@
+"""Segments of CUDA managed memory, which may outgrow the device."""
+
+from collections.abc import Callable
+from functools import partial
+
+from .. import _core
+from .._cuda import managed
+from .._cuda.cupy import cupy
+from .._device.device import Device
+from . import backings
+from . import segment_sizes as sizes
+from .backings import Allocation
+from .protocol import Need
+from .segments import Segments
+
+
+class ManagedSegments(Segments):
+    """With `on_host` they stay there, so they evict nothing, and kernels read them over the bus."""
+
+    def __init__(
+        self, core: _core.PoolCore, device: Device, room: Callable[[], int], on_host: bool
+    ) -> None:
+        self._on_host = on_host
+        allocate = partial(_on_host, device) if on_host else _anywhere
+        super().__init__(core, allocate, room, device.discarded, is_native=False)
+
+    def _size_for(self, need: Need) -> int:
+        return sizes.unpadded_size(need.size, True) if self._on_host else super()._size_for(need)
+
+
+def _anywhere(size: int) -> Allocation:
+    return backings.from_function(cupy.cuda.malloc_managed, size)
+
+
+def _on_host(device: Device, size: int) -> Allocation:
+    allocation = _anywhere(size)
+    try:
+        managed.keep_on_host(allocation.address, size, device.index)
+    except BaseException:
+        device.discarded.append(allocation)  # A capture may be open.
+        del allocation
+        raise
+    return allocation
