@@ -23,7 +23,7 @@ if TYPE_CHECKING:
         track,
     )
     from ._api.installation import install, is_installed, uninstall
-    from ._api.memory import empty_cache, on_oom, record_stream
+    from ._api.memory import available_bytes, empty_cache, on_oom, record_stream
     from ._api.named_pools import Pool, mempool, pools
     from ._api.sharing import share
     from ._clients.cupy.error import OutOfMemoryError
@@ -40,7 +40,7 @@ _HOMES = {
     "_api.inspection": "dump_snapshot holders label layout_key memory_snapshot memory_stats "
     "memory_summary record_history reset_peak_memory_stats track",
     "_api.installation": "install is_installed uninstall",
-    "_api.memory": "empty_cache on_oom record_stream",
+    "_api.memory": "available_bytes empty_cache on_oom record_stream",
     "_api.named_pools": "Pool mempool pools",
     "_api.sharing": "share",
     "_errors": "CacheLimitError FragmentationError",
@@ -59,6 +59,7 @@ __all__ = [
     "OutOfMemoryError",
     "Pool",
     "attach",
+    "available_bytes",
     "capture",
     "dump_snapshot",
     "empty_cache",

@@ -9,7 +9,7 @@ from tests.internals import Options, command_line
 from tests.support import ROOT, run_command, run_on_device, run_python
 
 SIMULATE = ["--sim", "8GiB"] * bool(allocator.sim.current())
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 @pytest.mark.parametrize(
@@ -18,6 +18,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
         ("drop_in", r"default +200.00 MiB"),
         ("take_turns", r"(is right: True\n.*){4}They need 132 MiB, and held 66 at most"),
         ("pools", r"peaks at 64 MiB(.|\n)*weights +64.00 MiB"),
+        ("overflow", "32 MiB is on the host. Right: True"),
         ("graphs", "right: True\nThe later array is intact: True"),
     ],
 )
@@ -49,13 +50,18 @@ def test_a_benchmark(name, printed):
     assert printed in result.stdout
 
 
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
 def code_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=name_of)
 def test_a_pages_code(page, tmp_path):
     code = f"import os; os.chdir({str(tmp_path)!r})\n{code_of(page)}\nprint('ran')"
+    code = f"import warnings; warnings.filterwarnings('ignore', '.* is in host memory')\n{code}"
     if "distributed" in code:
         pytest.importorskip("distributed")
     if "allocator.sim.install" in code:
@@ -69,7 +75,7 @@ def anchors_of(page):
     return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_a_pages_links(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / name if name else page

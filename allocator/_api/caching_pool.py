@@ -11,6 +11,7 @@ from .._options import (
     Options,
     conf_from_environment,
     limit_from_environment,
+    over_backing,
     parse_options,
     take_pinned,
 )
@@ -38,8 +39,9 @@ class CachingPool(CuPyPoolMethods, _MemoryPool):  # type: ignore[misc]
         given, configured = parse_options(options), conf_from_environment()
         take_pinned(configured)
         if allocator is not None:
-            configured.pop("expandable", None)  # a setting for the whole process cannot mean this
-        chosen = configured | given
+            for backing in "expandable", "managed":  # A setting for the process cannot mean this.
+                configured.pop(backing, None)
+        chosen = configured | over_backing(given)
         self._limit_was_given = "limit" in chosen
         if not self._limit_was_given:
             chosen["limit"] = limit_from_environment()

@@ -43,9 +43,9 @@ def install(*, allocator: RawAllocator | None = None, **options: object) -> "Cac
     """Make a `CachingPool` the allocator of this process, and return it. It does not start CUDA.
 
     Options: `limit`, `max_cache`, `reserve`, `release_before_grow`, `share_streams`, `expandable`,
-    `fail_on_cache_limit_hit`, `max_fragments` and `max_wait`. With no `limit`, the old pool's
-    limits carry over. It serves CuPy's pinned host memory too, up to `pinned_limit`, unless
-    `pinned=False` or the program has set a pinned allocator of its own.
+    `managed`, `overflow`, `debug`, `fail_on_cache_limit_hit`, `max_fragments` and `max_wait`. With
+    no `limit`, the old pool's limits carry over. It serves CuPy's pinned host memory too, up to
+    `pinned_limit`, unless `pinned=False` or the program has set a pinned allocator of its own.
     Calling it again returns the same pool, and raises if the options conflict.
     """
     from .caching_pool import CachingPool

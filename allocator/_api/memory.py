@@ -10,8 +10,8 @@ from .._device import deferred
 from .._device.device import is_dormant
 from .._pools import contexts, registry
 from .._pools.pool import OomCallback
-from .._slow_path import emptying, pinned
-from .arguments import stream_handle
+from .._slow_path import available, emptying, pinned
+from .arguments import device_index, stream_handle
 from .installation import installed_or_none
 from .named_pools import Pool, existing_pool
 
@@ -27,6 +27,17 @@ def empty_cache() -> None:
         emptying.empty_cache(each)
     for pool in [] if contexts.of_caller() else list(registry.pinned_pools):
         pinned.empty(pool)
+
+
+def available_bytes(pool: str | Pool | None = None, device: object = None) -> int:
+    """The largest array that would fit now, counting all that running out of memory would free.
+
+    By default, in the pool that serves the caller, on the current device. It runs the garbage
+    collector, but releases nothing and waits for nothing. `overflow` is not counted.
+    """
+    allocator, state = existing_pool(pool, "available_bytes()")
+    index = device_index(device)
+    return available.largest_request(allocator, state or contexts.pool_of_caller(allocator), index)
 
 
 def record_stream(array: Any, stream: object) -> None:

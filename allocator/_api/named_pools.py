@@ -53,8 +53,9 @@ class Pool(CuPyPoolMethods):
     def trim(self) -> None:
         """Give back its idle memory on every device, except where a capture is open."""
         self._state.require_open()
-        for pool in self._allocator.parts_of(self._state):
-            emptying.empty(pool.device, [pool])
+        for state in filter(None, (self._state, self._state.overflow)):
+            for pool in self._allocator.parts_of(state):
+                emptying.empty(pool.device, [pool])
 
     @property
     def is_paused(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-from .. import _core
+from .. import _core, sim
 from .._cli.devices import stalled
 from .._cuda import driver, streams
 from .._cuda.cupy import cupy, runtime
@@ -181,6 +181,23 @@ def relaxed_mode_spares_a_global_capture() -> None:
     held.clear()
 
 
+def a_relaxed_free_spares_a_global_capture() -> None:
+    if (simulator := sim.current()) and simulator.strict:
+        raise Skipped("CUDA does not promise it, so the strict simulated device forbids it")
+    stream, segment = cupy.cuda.Stream(non_blocking=True), runtime.malloc(2 << 20)
+    stream.begin_capture(runtime.streamCaptureModeGlobal)
+    try:
+        with driver.relaxed(_device()):
+            runtime.free(segment)
+    finally:
+        stream.end_capture()
+
+
+def capture_ids_count_up_by_one() -> None:
+    first, second = _core.capture_nothing(), _core.capture_nothing()
+    expect(second == first + 1, f"they were {first} and {second}")
+
+
 def a_user_object_lasts_as_long_as_the_launch() -> None:
     stream, block = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Memory(512)
     stream.begin_capture()
@@ -225,6 +242,8 @@ CHECKS = [
     a_forked_stream_reports_its_capture,
     asking_the_legacy_stream_spares_a_capture,
     relaxed_mode_spares_a_global_capture,
+    a_relaxed_free_spares_a_global_capture,
+    capture_ids_count_up_by_one,
     a_user_object_lasts_as_long_as_the_launch,
     a_broken_capture_ends_its_user_object,
 ]

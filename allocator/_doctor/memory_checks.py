@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from .._cli.devices import stalled
-from .._cuda import driver, virtual
+from .._cuda import driver, managed, virtual
 from .._cuda.cupy import cupy, runtime
 from .._cuda.events import Event
 from .._cuda.libraries import bindings
@@ -110,6 +110,18 @@ def pages_are_capable_of_RDMA() -> None:
         expect(properties.allocFlags.gpuDirectRDMACapable, "the driver dropped the flag")
 
 
+def managed_memory_can_be_kept_on_the_host() -> None:
+    try:
+        managed.require_oversubscription("overflow")
+    except RuntimeError as lack:
+        raise Skipped(lack) from None
+    array = cupy.ndarray(_PAGE, "uint8", cupy.cuda.malloc_managed(_PAGE))
+    with _beside_a_stalled_stream():
+        managed.keep_on_host(array.data.ptr, _PAGE, runtime.getDevice())
+    array.data.memset_async(1, _PAGE)
+    expect_bytes(array, 1, "the array")
+
+
 CHECKS = [
     growing_waits_for_no_stream,
     mapping_and_unmapping_wait_for_no_stream,
@@ -117,4 +129,5 @@ CHECKS = [
     pages_can_be_mapped_during_a_capture,
     pages_can_be_exported,
     pages_are_capable_of_RDMA,
+    managed_memory_can_be_kept_on_the_host,
 ]

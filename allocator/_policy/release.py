@@ -13,7 +13,7 @@ _CAPTURE_GROWTH = 4
 _LEFT_BY_GRAPHS = 1 / 8
 _MOST_FREES_SKIPPED = 256
 _TOLERATED_WASTE = 8 * MiB
-# A lower ratio holds less memory for more driver time; see docs/benchmarks.md.
+# A lower ratio holds less memory for more driver time; see docs/contributing/benchmarks.md.
 _WASTE_RATIO = 32
 _WASTE_SHARE = 0.1
 # These times are in seconds. An idle H200 frees a GiB in a millisecond, and unpins one in 0.15 s.

@@ -30,6 +30,10 @@ def from_driver(size: int) -> Allocation:
         raise
 
 
+def managed(size: int) -> Allocation:
+    return from_function(cupy.cuda.malloc_managed, size)
+
+
 def from_function(raw: RawAllocator, size: int) -> Allocation:
     pointer = raw(size)
     if not isinstance(pointer, cupy.cuda.MemoryPointer):

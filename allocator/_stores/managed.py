@@ -5,7 +5,6 @@ from functools import partial
 
 from .. import _core
 from .._cuda import managed
-from .._cuda.cupy import cupy
 from .._device.device import Device
 from . import backings
 from . import segment_sizes as sizes
@@ -21,19 +20,15 @@ class ManagedSegments(Segments):
         self, core: _core.PoolCore, device: Device, room: Callable[[], int], on_host: bool
     ) -> None:
         self._on_host = on_host
-        allocate = partial(_on_host, device) if on_host else _anywhere
+        allocate = partial(_on_host, device) if on_host else backings.managed
         super().__init__(core, allocate, room, device.discarded, is_native=False)
 
     def _size_for(self, need: Need) -> int:
         return sizes.unpadded_size(need.size, True) if self._on_host else super()._size_for(need)
 
 
-def _anywhere(size: int) -> Allocation:
-    return backings.from_function(cupy.cuda.malloc_managed, size)
-
-
 def _on_host(device: Device, size: int) -> Allocation:
-    allocation = _anywhere(size)
+    allocation = backings.managed(size)
     try:
         managed.keep_on_host(allocation.address, size, device.index)
     except BaseException:

@@ -124,7 +124,7 @@ HeapStatus heap_take_at(Heap *heap, Arena *arena, Segment *segment, uint64_t off
     if (!nodes_reserve(heap, 2))
         return HEAP_NO_HOST_MEMORY;
     if (arena->successor || segment->account != arena->account || offset % HEAP_UNIT ||
-        filter->unmapped || !range_within(heap, segment, offset, heap_round(requested), filter))
+        filter->unmapped || !range_within(segment, offset, heap_round(requested), filter))
         return HEAP_REFUSED;
     Block *block = range_unlist(heap, segment, offset, heap_round(requested), arena);
     *taken = serve(heap, arena, block, NULL, requested, filter->in_use);

@@ -20,10 +20,9 @@ static void point_table_at(const Extent *page, Extent *entry)
         page->segment->pages[(page->offset + done) / HEAP_PAGE].extent = entry;
 }
 
-bool extent_within(const Heap *heap, const Extent *extent, const BlockFilter *filter)
+bool extent_within(const Extent *extent, const BlockFilter *filter)
 {
-    return extent->segment &&
-           range_within(heap, extent->segment, extent->offset, extent->size, filter);
+    return extent->segment && range_within(extent->segment, extent->offset, extent->size, filter);
 }
 
 Extent *extent_after(Segment *segment, const Extent *previous)
@@ -57,8 +56,8 @@ HeapStatus page_add(Heap *heap, Extent *page, Segment *segment, Arena *arena, Ex
     if (!nodes_reserve(heap, 4))
         return HEAP_NO_HOST_MEMORY;
     if (page->segment || !segment->pages || arena->idle_use == USE_UNMAPPED ||
-        !range_within(heap, segment, page->offset, page->size, &(BlockFilter){.own = transit}) ||
-        (moved && !extent_within(heap, moved, filter)))
+        !range_within(segment, page->offset, page->size, &(BlockFilter){.own = transit}) ||
+        (moved && !extent_within(moved, filter)))
         return HEAP_REFUSED;
     IdleExtent stamps =
         moved ? extent_describe(moved) : (IdleExtent){NULL, HEAP_NEVER, HEAP_FIRST_EPOCH};
@@ -80,7 +79,7 @@ HeapStatus page_remove(Heap *heap, Extent *page, const BlockFilter *filter)
 {
     if (!nodes_reserve(heap, 2))
         return HEAP_NO_HOST_MEMORY;
-    if (extent_in_reserve(page) || !extent_within(heap, page, filter))
+    if (extent_in_reserve(page) || !extent_within(page, filter))
         return HEAP_REFUSED;
     page_unlink(heap, page);
     return HEAP_OK;
@@ -100,7 +99,7 @@ IdleExtent extent_describe(Extent *extent)
     return found;
 }
 
-bool heap_visit_idle(const Heap *heap, Account *account, const BlockFilter *filter, size_t effort,
+bool heap_visit_idle(Account *account, const BlockFilter *filter, size_t effort,
                      bool (*visit)(IdleExtent, void *), void *context)
 {
     Link *ring = &account->idle_extents, *link = ring->next;
@@ -111,7 +110,7 @@ bool heap_visit_idle(const Heap *heap, Account *account, const BlockFilter *filt
         link = link->next;
         if (extent->cached < extent->idle_at)
             ring_remove(&extent->idle);
-        else if (extent_within(heap, extent, filter))
+        else if (extent_within(extent, filter))
             going = visit(extent_describe(extent), context);
         else
             effort--;
@@ -121,12 +120,12 @@ bool heap_visit_idle(const Heap *heap, Account *account, const BlockFilter *filt
     return going;
 }
 
-bool heap_visit_extents(const Heap *heap, Account *account, const BlockFilter *filter,
+bool heap_visit_extents(Account *account, const BlockFilter *filter,
                         bool (*visit)(IdleExtent, void *), void *context)
 {
     for (Segment *segment = account->segments; segment; segment = segment->next)
         for (Extent *extent = NULL; (extent = extent_after(segment, extent));)
-            if ((!filter || extent_within(heap, extent, filter)) &&
+            if ((!filter || extent_within(extent, filter)) &&
                 !visit(extent_describe(extent), context))
                 return false;
     return true;

@@ -361,15 +361,15 @@ bool heap_admits_all(const BlockFilter *, const Block *);
 
 /* Calls `visit` for every longest run in the class, in no promised order. Stops, and returns
  * false, when `visit` does. */
-bool heap_visit_runs(const Heap *, const Account *, SizeClass, const BlockFilter *,
-                     bool (*visit)(Run, void *), void *context);
+bool heap_visit_runs(const Account *, SizeClass, const BlockFilter *, bool (*visit)(Run, void *),
+                     void *context);
 
 /* Gives a range of a segment to an arena of its account. Refused unless the filter admits it, and
  * it is all mapped or all unmapped, as the arena is. */
 HeapStatus heap_assign(Heap *, Segment *, Range, Arena *, const BlockFilter *);
 
 /* Adds the account's figures to the census. Costs a walk over its free blocks. */
-void heap_census(const Heap *, const Account *, Census *);
+void heap_census(const Account *, Census *);
 
 /* Searches (search.c) */
 
@@ -379,10 +379,10 @@ Block *heap_block_at(const Segment *, uint64_t offset);
 
 /* Admitted addresses for a request, across arenas: those that lack the fewest pages, and then the
  * best fit. With unlimited effort it finds some if there are any. */
-Fit heap_find(const Heap *, Account *, const Want *, const BlockFilter *);
+Fit heap_find(Account *, const Want *, const BlockFilter *);
 
 /* The best of the arenas' best fits, if it is a whole segment. It is far quicker. */
-Block *heap_find_segment(const Heap *, const Account *, const Want *, const BlockFilter *);
+Block *heap_find_segment(const Account *, const Want *, const BlockFilter *);
 
 /* Addresses (addresses.c) */
 
@@ -401,7 +401,7 @@ void heap_visit_blocks(const Heap *, void (*visit)(Block *, void *), void *conte
 /* The extent with the stamps of the free blocks that lie in it. */
 IdleExtent extent_describe(Extent *);
 
-bool extent_within(const Heap *, const Extent *, const BlockFilter *);
+bool extent_within(const Extent *, const BlockFilter *);
 
 /* The one after `previous` by address, or after NULL the first. */
 Extent *extent_after(Segment *, const Extent *previous);
@@ -416,13 +416,13 @@ HeapStatus page_remove(Heap *, Extent *page, const BlockFilter *);
 /* Calls `visit` for each idle extent that the filter admits. It gives up after `effort` that the
  * filter does not, and the next call goes on from there. Stops, returning false, when `visit` does.
  */
-bool heap_visit_idle(const Heap *, Account *, const BlockFilter *, size_t effort,
+bool heap_visit_idle(Account *, const BlockFilter *, size_t effort,
                      bool (*visit)(IdleExtent, void *), void *context);
 
 /* Visits all that the filter admits, or with no filter for every extent, whatever the
  * account's reserve or pause. It costs a walk over the account's addresses. */
-bool heap_visit_extents(const Heap *, Account *, const BlockFilter *,
-                        bool (*visit)(IdleExtent, void *), void *context);
+bool heap_visit_extents(Account *, const BlockFilter *, bool (*visit)(IdleExtent, void *),
+                        void *context);
 
 /* Makes the extents that start in these addresses the account's whole reserve. */
 void account_set_reserve(Account *, Range addresses);

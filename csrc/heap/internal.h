@@ -12,9 +12,8 @@ void addresses_remove(Heap *, Segment *);
 uint64_t pages_recount(const Block *, bool cached);
 
 bool arena_may_offer(const Arena *, const BlockFilter *);
-bool block_within(const Heap *, const Block *, const BlockFilter *);
-bool range_within(const Heap *, const Segment *, uint64_t offset, uint64_t size,
-                  const BlockFilter *);
+bool block_within(const Block *, const BlockFilter *);
+bool range_within(const Segment *, uint64_t offset, uint64_t size, const BlockFilter *);
 
 /* Makes a free range one unlisted block, counted as the arena's. Needs two nodes. */
 Block *range_unlist(Heap *, Segment *, uint64_t offset, uint64_t size, const Arena *);

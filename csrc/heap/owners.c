@@ -231,8 +231,8 @@ HeapStatus segment_add(Heap *heap, Segment *segment, Arena *arena, bool untouche
 HeapStatus segment_remove(Heap *heap, Segment *segment, const BlockFilter *filter)
 {
     if (segment->pages
-            ? !range_within(heap, segment, 0, segment->size, &(BlockFilter){.unmapped = true})
-            : extent_in_reserve(&segment->whole) || !extent_within(heap, &segment->whole, filter))
+            ? !range_within(segment, 0, segment->size, &(BlockFilter){.unmapped = true})
+            : extent_in_reserve(&segment->whole) || !extent_within(&segment->whole, filter))
         return HEAP_REFUSED;
     segment_unlink(heap, segment);
     addresses_remove(heap, segment);
@@ -247,7 +247,7 @@ HeapStatus segment_remove(Heap *heap, Segment *segment, const BlockFilter *filte
 HeapStatus segment_move(Heap *heap, Segment *segment, Arena *arena, const BlockFilter *filter)
 {
     if (arena->idle_use == USE_UNMAPPED || extent_in_reserve(&segment->whole) ||
-        !extent_within(heap, &segment->whole, filter))
+        !extent_within(&segment->whole, filter))
         return HEAP_REFUSED;
     segment_unlink(heap, segment);
     segment_link(heap, segment, arena);

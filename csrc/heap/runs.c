@@ -10,9 +10,8 @@ bool arena_may_offer(const Arena *arena, const BlockFilter *filter)
     return arena->kind == ARENA_UNMAPPED && filter->unmapped;
 }
 
-bool block_within(const Heap *heap, const Block *block, const BlockFilter *filter)
+bool block_within(const Block *block, const BlockFilter *filter)
 {
-    (void)heap;
     if (!block || block->state != BLOCK_FREE || !arena_may_offer(block->arena, filter))
         return false;
     if (block->arena->idle_use != USE_CACHED)
@@ -21,19 +20,17 @@ bool block_within(const Heap *heap, const Block *block, const BlockFilter *filte
            filter->admits(filter, block);
 }
 
-bool range_within(const Heap *heap, const Segment *segment, uint64_t offset, uint64_t size,
-                  const BlockFilter *filter)
+bool range_within(const Segment *segment, uint64_t offset, uint64_t size, const BlockFilter *filter)
 {
     const Block *block = heap_block_at(segment, offset);
 
-    for (; block_within(heap, block, filter); block = block->next)
+    for (; block_within(block, filter); block = block->next)
         if (block->offset + block->size >= offset + size)
             return true;
     return false;
 }
 
 typedef struct {
-    const Heap *heap;
     const BlockFilter *filter;
     bool (*visit)(Run, void *);
     void *context;
@@ -42,10 +39,10 @@ typedef struct {
 static bool walk_tree(const Walk *walk, Block *root)
 {
     for (Block *block = root; block; block = tree_next(root, block)) {
-        if (block_within(walk->heap, block->prev, walk->filter))
+        if (block_within(block->prev, walk->filter))
             continue;
         Run run = {block, 0};
-        for (Block *part = block; block_within(walk->heap, part, walk->filter); part = part->next)
+        for (Block *part = block; block_within(part, walk->filter); part = part->next)
             run.size += part->size;
         if (run.size && !walk->visit(run, walk->context))
             return false;
@@ -53,10 +50,10 @@ static bool walk_tree(const Walk *walk, Block *root)
     return true;
 }
 
-bool heap_visit_runs(const Heap *heap, const Account *account, SizeClass size_class,
-                     const BlockFilter *filter, bool (*visit)(Run, void *), void *context)
+bool heap_visit_runs(const Account *account, SizeClass size_class, const BlockFilter *filter,
+                     bool (*visit)(Run, void *), void *context)
 {
-    Walk walk = {heap, filter, visit, context};
+    Walk walk = {filter, visit, context};
 
     for (const Arena *arena = account->arenas; arena; arena = arena->next) {
         const FreeList *list = &arena->lists[size_class];
@@ -105,7 +102,7 @@ HeapStatus heap_assign(Heap *heap, Segment *segment, Range range, Arena *arena,
 
     if (!nodes_reserve(heap, 2))
         return HEAP_NO_HOST_MEMORY;
-    if (!range_within(heap, segment, range.offset, range.size, filter) ||
+    if (!range_within(segment, range.offset, range.size, filter) ||
         (!mapped && (range.offset | range.size) % HEAP_PAGE))
         return HEAP_REFUSED;
     for (const Block *block = heap_block_at(segment, range.offset);
@@ -166,7 +163,7 @@ bool heap_admits_all(const BlockFilter *filter, const Block *block)
     return filter && block;
 }
 
-void heap_census(const Heap *heap, const Account *account, Census *census)
+void heap_census(const Account *account, Census *census)
 {
     const BlockFilter cached = {.admits = heap_admits_all};
     const BlockFilter unmapped = {.own = account->transit, .unmapped = true};
@@ -174,7 +171,7 @@ void heap_census(const Heap *heap, const Account *account, Census *census)
     for (const Segment *segment = account->segments; segment; segment = segment->next)
         census->segments += block_is_mapped(segment->first);
     for (SizeClass size_class = 0; size_class < CLASS_COUNT; size_class++) {
-        heap_visit_runs(heap, account, size_class, &cached, count_cached, census);
-        heap_visit_runs(heap, account, size_class, &unmapped, count_stretch_after, census);
+        heap_visit_runs(account, size_class, &cached, count_cached, census);
+        heap_visit_runs(account, size_class, &unmapped, count_stretch_after, census);
     }
 }

@@ -34,7 +34,6 @@ Block *heap_block_at(const Segment *segment, uint64_t offset)
 }
 
 typedef struct {
-    const Heap *heap;
     const BlockFilter *filter;
     const Want *want;
     Fit best;
@@ -43,7 +42,7 @@ typedef struct {
 
 static bool is_idle(const Search *search, const Block *block)
 {
-    return block_within(search->heap, block, search->filter) && block_is_mapped(block);
+    return block_within(block, search->filter) && block_is_mapped(block);
 }
 
 static bool beats_best(const Search *search, Fit fit, uint64_t span)
@@ -65,7 +64,7 @@ static void try_at(Search *search, Block *first, uint64_t offset, uint64_t run_e
     Fit fit = {first, offset, 0};
 
     for (const Block *block = first; reached < end; block = block->next) {
-        if (!block_within(search->heap, block, search->filter))
+        if (!block_within(block, search->filter))
             return;
         reached = block->offset + block->size;
         if (!block_is_mapped(block))
@@ -101,7 +100,7 @@ static void try_around(Search *search, Block *block)
 {
     Block *first = block, *last = block;
 
-    if (!is_promising(search, block) || !block_within(search->heap, block, search->filter))
+    if (!is_promising(search, block) || !block_within(block, search->filter))
         return;
     for (int i = 0; i < MAX_NEIGHBOURS && is_idle(search, first->prev); i++)
         first = first->prev;
@@ -114,7 +113,7 @@ static void try_around(Search *search, Block *block)
     if (!search->filter->unmapped || !block_is_mapped(block) || end < size ||
         end - size >= first->offset)
         return;
-    while (first->offset > end - size && block_within(search->heap, first->prev, search->filter))
+    while (first->offset > end - size && block_within(first->prev, search->filter))
         first = first->prev;
     if (first->offset <= end - size)
         try_at(search, first, end - size, end);
@@ -146,9 +145,9 @@ static void try_list(Search *search, FreeList *list)
         effort = try_bin(search, list, bin, effort);
 }
 
-Fit heap_find(const Heap *heap, Account *account, const Want *want, const BlockFilter *filter)
+Fit heap_find(Account *account, const Want *want, const BlockFilter *filter)
 {
-    Search search = {.heap = heap, .filter = filter, .want = want};
+    Search search = {.filter = filter, .want = want};
     const Arena *named[] = {filter->own, filter->also, filter->unmapped ? account->holes : NULL};
     Link *ring = &account->stocked[want->size_class], *link = ring->next;
 
@@ -173,8 +172,7 @@ Fit heap_find(const Heap *heap, Account *account, const Want *want, const BlockF
     return search.best;
 }
 
-Block *heap_find_segment(const Heap *heap, const Account *account, const Want *want,
-                         const BlockFilter *filter)
+Block *heap_find_segment(const Account *account, const Want *want, const BlockFilter *filter)
 {
     const Link *ring = &account->stocked[want->size_class], *link = ring->next;
     Block *best = NULL;
@@ -182,7 +180,7 @@ Block *heap_find_segment(const Heap *heap, const Account *account, const Want *w
     for (size_t effort = want->effort; link != ring && effort; link = link->next, effort--) {
         Block *block = freelist_best_fit(OWNER_OF(FreeList, stocked, link), want->size);
         if (block && (!best || block_precedes(block, best)) &&
-            block->arena->idle_use == USE_CACHED && block_within(heap, block, filter))
+            block->arena->idle_use == USE_CACHED && block_within(block, filter))
             best = block;
     }
     return best && best->size == best->segment->size && !is_too_large(best->segment, want->size)

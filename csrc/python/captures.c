@@ -20,7 +20,11 @@ static PyObject *set_capture_open(PyObject *UNUSED(module), PyObject *arguments)
     Stack *stack = stack_of_caller();
     runtime_lock();
     thread_get(place.device); /* so that `current_streams` knows the thread to be alive */
-    bool done = (open ? capture_open : capture_close)(place, stack);
+    bool done = true;
+    if (open)
+        done = capture_open(place, stack);
+    else
+        capture_close(place, stack);
     stack_release(stack);
     runtime_unlock();
     return done ? Py_NewRef(Py_None) : PyErr_NoMemory();

@@ -32,7 +32,7 @@ static PyObject *measure(PyObject *UNUSED(module), PyObject *arguments)
         const Account *part = account_at(parts, i);
         paused_bytes += core_paused_bytes(core_of(part));
         if (!part->paused_parent)
-            heap_census(&heap, part, &census);
+            heap_census(part, &census);
     }
     runtime_unlock();
 

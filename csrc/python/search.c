@@ -13,7 +13,7 @@ static PyObject *find_room(PyObject *UNUSED(module), PyObject *arguments)
                           &want.size_class, &want.effort, convert_filter, &filter))
         return NULL;
     runtime_lock();
-    Fit fit = heap_find(&heap, &owner->core.account, &want, &filter.blocks);
+    Fit fit = heap_find(&owner->core.account, &want, &filter.blocks);
     PyObject *segment = fit.first ? Py_NewRef(SEGMENT_OBJECT(fit.first->segment)) : NULL;
     uint64_t end = fit.offset + want.size;
     for (const Block *block = fit.first; block && block->offset < end; block = block->next) {
@@ -45,7 +45,7 @@ static PyObject *bytes_within(PyObject *UNUSED(module), PyObject *arguments)
         return NULL;
     runtime_lock();
     for (SizeClass size_class = 0; size_class < CLASS_COUNT; size_class++)
-        heap_visit_runs(&heap, &owner->core.account, size_class, &filter.blocks, add_run, &total);
+        heap_visit_runs(&owner->core.account, size_class, &filter.blocks, add_run, &total);
     runtime_unlock();
     return PyLong_FromUnsignedLong(total);
 }
@@ -103,8 +103,7 @@ static PyObject *idle_extents(PyObject *UNUSED(module), PyObject *arguments)
                           &listing.goal, &listing.effort))
         return NULL;
     runtime_lock();
-    heap_visit_idle(&heap, &owner->core.account, &filter.blocks, listing.effort, list_extent,
-                    &listing);
+    heap_visit_idle(&owner->core.account, &filter.blocks, listing.effort, list_extent, &listing);
     runtime_unlock();
     return listing_to_list(&listing);
 }
@@ -119,7 +118,7 @@ static PyObject *all_extents(PyObject *UNUSED(module), PyObject *arguments)
         return NULL;
     const BlockFilter *given = PyTuple_GET_SIZE(arguments) > 1 ? &filter.blocks : NULL;
     runtime_lock();
-    heap_visit_extents(&heap, &owner->core.account, given, list_extent, &listing);
+    heap_visit_extents(&owner->core.account, given, list_extent, &listing);
     runtime_unlock();
     return listing_to_list(&listing);
 }

@@ -32,7 +32,7 @@ bool capture_open(Place place, Stack *stack)
     return row;
 }
 
-bool capture_close(Place place, Stack *stack)
+void capture_close(Place place, Stack *stack)
 {
     OpenCapture *rows = open_captures.items;
 
@@ -41,7 +41,6 @@ bool capture_close(Place place, Stack *stack)
     for (size_t i = open_captures.count; i--;)
         if (rows[i].capture == place.capture)
             rows[i] = rows[--open_captures.count];
-    return true;
 }
 
 void capture_scan_on_free(uint64_t capture)

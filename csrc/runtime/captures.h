@@ -17,7 +17,7 @@ extern Vector open_captures;
 
 /* These run under the lock. False if the host is out of memory. */
 bool capture_open(Place, Stack *);
-bool capture_close(Place, Stack *);
+void capture_close(Place, Stack *);
 void capture_scan_on_free(uint64_t capture);
 
 /* The payload of a CUDA user object. */

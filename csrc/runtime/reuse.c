@@ -177,7 +177,7 @@ Block *reuse_segment(Arena *arena, Want want, Filter filter)
         return NULL; /* Its own memory goes first. */
     want.size = heap_round(requested);
     filter.most_pinned = most_pinned(arena, want.size);
-    Block *block = heap_find_segment(&heap, arena->account, &want, &filter.blocks);
+    Block *block = heap_find_segment(arena->account, &want, &filter.blocks);
     if (!block)
         return NULL;
     note_loan(block, arena);
@@ -192,7 +192,7 @@ static HeapStatus take_within(Arena *arena, Want want, Filter filter, Block **bl
     want.size = heap_round(requested);
     want.any_will_do = !block;
     want.owner = filter.reach == REACH_OWN ? arena->stream : NULL;
-    Fit fit = heap_find(&heap, arena->account, &want, &filter.blocks);
+    Fit fit = heap_find(arena->account, &want, &filter.blocks);
     if (!fit.first || !block)
         return fit.first ? HEAP_OK : HEAP_REFUSED;
 

@@ -159,7 +159,7 @@ static void add_page(Extent *page, Segment *segment, Arena *arena, const BlockFi
 
     if (!moved->segment || moved->segment->account != segment->account)
         moved = NULL;
-    bool movable = !moved || extent_within(&heap, moved, filter);
+    bool movable = !moved || extent_within(moved, filter);
     *page = (Extent){.offset = below(segment->size / HEAP_PAGE) * HEAP_PAGE,
                      .size = moved ? moved->size : (1 + below(3)) * HEAP_PAGE};
     bool added = map(page, segment, arena, moved, filter) == HEAP_OK;
@@ -190,13 +190,12 @@ static void find(Arena *arena, const BlockFilter *filter)
     Want want = {heap_round(any_size()), below(2), .effort = thorough ? SIZE_MAX : below(4)};
     BlockFilter mapped = *filter;
     Account *account = arena->account;
-    Fit fit = heap_find(&heap, account, &want, filter);
+    Fit fit = heap_find(account, &want, filter);
     uint64_t end = fit.offset + want.size, lacking = 0;
 
     mapped.unmapped = false;
-    bool none = heap_visit_runs(&heap, account, want.size_class, filter, is_shorter, &want.size);
-    bool all_lack =
-        heap_visit_runs(&heap, account, want.size_class, &mapped, is_shorter, &want.size);
+    bool none = heap_visit_runs(account, want.size_class, filter, is_shorter, &want.size);
+    bool all_lack = heap_visit_runs(account, want.size_class, &mapped, is_shorter, &want.size);
     EXPECT(fit.first ? !none : none || !thorough);
     if (!fit.first)
         return;
@@ -219,7 +218,7 @@ static bool add_size(IdleExtent idle, void *sum)
 
 static uint64_t size_if_idle(const Extent *extent, Account *account, const BlockFilter *filter)
 {
-    bool idle = extent_within(&heap, extent, filter) && extent->cached == extent->idle_at;
+    bool idle = extent_within(extent, filter) && extent->cached == extent->idle_at;
     return idle && extent->segment->account == account ? extent->size : 0;
 }
 
@@ -231,8 +230,8 @@ static void list_idle(Account *account, const BlockFilter *filter)
         expected += size_if_idle(&segments[i].whole, account, filter);
     for (int i = 0; i < PAGES; i++)
         expected += size_if_idle(&pages[i], account, filter);
-    heap_visit_idle(&heap, account, filter, below(3), add_size, &some);
-    heap_visit_idle(&heap, account, filter, SIZE_MAX, add_size, &all);
+    heap_visit_idle(account, filter, below(3), add_size, &some);
+    heap_visit_idle(account, filter, SIZE_MAX, add_size, &all);
     EXPECT(some <= expected && all == expected);
 }
 
@@ -275,7 +274,7 @@ static void free_while_paused(Block **block)
     account_set_paused(account, true);
     heap_free(&heap, *block);
     *block = NULL;
-    heap_visit_idle(&heap, account, &EVERYTHING, SIZE_MAX, add_size, &idle);
+    heap_visit_idle(account, &EVERYTHING, SIZE_MAX, add_size, &idle);
     EXPECT(heap_reserved(&total.totals) == others && !idle);
     account_set_paused(account, false);
 }
@@ -341,7 +340,7 @@ static void check_all(void)
         if (complaint)
             fprintf(stderr, "%s\n", complaint);
         EXPECT(!complaint);
-        heap_census(&heap, account, &census);
+        heap_census(account, &census);
         EXPECT(census.fragmented_bytes <= account->totals.bytes[USE_CACHED]);
         reserved += heap_reserved(&account->totals);
         idle += account->totals.idle;
