@@ -291,6 +291,9 @@ def capture_on(key: int, /) -> int: ...
 def fence(scope: int, own: _Place, /) -> int:
     """The place's device must be current. Returns what it found there."""
 
+def list_streams(since: int, /) -> _Rows:
+    """The device and key of each, and whether work that it got since then may be unfinished."""
+
 def unfinished_streams(epoch: int, /) -> _Rows:
     """Each stream's device and key, and how many marks and holds it has."""
 

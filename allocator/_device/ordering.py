@@ -5,8 +5,9 @@ from typing import NamedTuple
 from .. import _core
 from .._cuda import driver
 from .._cuda.events import Event
-from .._cuda.streams import Place, capture_on
-from . import captures, waiting
+from .._cuda.libraries import bindings
+from .._cuda.streams import LEGACY, Place, capture_on
+from . import waiting
 
 
 class Launch(NamedTuple):
@@ -22,8 +23,10 @@ def stays_valid(place: Place) -> bool:
 
 def can_use(place: Place) -> bool:
     """Whether an event may be recorded on the stream, or awaited there."""
-    is_valid = stays_valid(place)
-    return is_valid and not (capture_on(place.stream) if place.stream else captures.open_now())
+    if place.stream:
+        return stays_valid(place) and not capture_on(place.stream)
+    with driver.relaxed(place.device):  # It fails while a blocking stream captures.
+        return not bindings.cuStreamIsCapturing(LEGACY)[0]
 
 
 def follow(earlier: Event | Launch, place: Place) -> None:

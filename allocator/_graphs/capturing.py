@@ -80,7 +80,10 @@ def end(
                 capture.close(failed=failed, scanned=scanned)
                 if capture.allocated_in and capture.follows and not failed:
                     with driver.relaxed(device.index):
-                        memory_of(capture).not_before = Event(device.index, stream)
+                        memory = memory_of(capture)
+                        if memory.not_before:  # It is that of an earlier graph in the same pool.
+                            memory.not_before.precede(stream)
+                        memory.not_before = Event(device.index, stream)
             with device.lock:
                 captures.reap(device.index, device.discarded)
             if device.discarded or device.dropped:  # They were waiting for this moment.

@@ -14,11 +14,12 @@ from .._device.captures import Capture
 from .._device.ordering import Launch, can_use, follow, stays_valid
 from .._pools.graph_memory import GraphMemory, SharedTemporaries, memories
 from .._slow_path.explanation import Exhausted
-from .._slow_path.temporaries import displaced_by
+from .._slow_path.temporaries import displaced_by, was_vacated
 from . import pausing
 
 # Gives an object whose `ptr` is that much pinned memory.
 PinnedAllocator = Callable[[int], Any]
+_Copy = tuple[int, int, int]  # the destination, the source and the size
 
 
 def needs_order(capture: Capture) -> GraphMemory | None:
@@ -47,43 +48,66 @@ def launch(
             afterwards.enter_context(order.lock)
             for earlier in list(order.ahead):
                 follow(earlier, place)
-        readers: set[Place] = set()
-        with ExitStack() as restoring:
+        followers: set[Place] = set()
+        copies_back: list[_Copy] = []
+
+        def step() -> None:
             for order in orders:
                 if isinstance(order, SharedTemporaries) and pin:
                     parts = displaced_by(order, memory)
-                    readers |= _readers_of(order, place, bool(parts))
-                    _set_aside(order, parts, place, pin, restoring)
+                    _follow_readers(order, place, bool(parts))
+                    if parts:
+                        followers.update(_streams(place.device, since=None))
+                        copies_back.extend(_set_aside(order, parts, place, pin, afterwards))
             run()
-        done = Event(place.device, place.stream)
-        memory.last_launch = at if stays_valid(place) else done
-        for order in orders:
-            order.ahead = [done]
-        for reader in readers:
-            with driver.relaxed(reader.device):
-                done.precede(reader.stream)
+
+        def settle() -> None:
+            for each in copies_back:
+                driver.call(bindings.cuMemcpyAsync, *each, handle_of(place.stream))
+            done = Event(place.device, place.stream)
+            memory.last_launch = at if stays_valid(place) else done
+            for order in orders:
+                order.ahead = [done]
+            for follower in filter(can_use, followers - {place}):
+                done.precede(follower.stream)
+
+        _core.run_and_settle(step, settle)
 
 
 def stop_ordering(capture: Capture) -> None:
     """The program has taken the graph's handle, and may launch it unseen."""
+    memory = memories.get(capture)
+    if memory and any(isinstance(each, SharedTemporaries) for each in memory.orders):
+        raise RuntimeError(
+            "this graph shares its temporaries with others, so only launch() is safe; to keep it "
+            "apart, capture it in a named pool of its own"
+        )
     capture.launches_are_seen = False
-    if (memory := memories.get(capture)) and (ready := memory.not_before):
+    if memory and (ready := memory.not_before):
         with driver.relaxed(capture.device):
             waiting.poll(ready.done, None)
 
 
-def _readers_of(shared: SharedTemporaries, place: Place, displaces: bool) -> set[Place]:
-    """Follow the streams that may use what it overwrites, and return those that must follow it."""
-    places = set(shared.borrowers)
-    if displaces:
+def _streams(device: int, since: int | None) -> set[Place]:
+    """All that are known, or those that may have been given work since the epoch."""
+    rows = _core.list_streams(since or 0)
+    keys = [key for index, key, is_busy in rows if index == device and (is_busy or since is None)]
+    return {Place(device, key) for key in (*keys, current_streams().get(device, 0))}
+
+
+def _follow_readers(shared: SharedTemporaries, place: Place, displaces: bool) -> None:
+    """Work on an array there may be on any stream that was used since the array was written."""
+    readers, now = set[Place](), _core.tick()
+    shared.ordered_at = shared.ordered_at or now
+    if displaces or was_vacated(shared):
         launches = [each.last_launch for each in list(shared.written)]
-        places |= {each.place for each in launches if isinstance(each, Launch)}
-        places |= {Place(place.device, current_streams().get(place.device, 0))}
-    for each in places:
-        if each in shared.borrowers or can_use(each):
-            follow(Launch(each, None), place)
+        readers = {each.place for each in launches if isinstance(each, Launch)}
+        readers |= _streams(place.device, shared.ordered_at)
+    for each in shared.borrowers | set(filter(can_use, readers)):
+        follow(Launch(each, None), place)
     shared.borrowers = set(filter(stays_valid, shared.borrowers))
-    return set(filter(can_use, places - {place})) if displaces else set()
+    if readers:
+        shared.ordered_at = now
 
 
 def _set_aside(
@@ -91,25 +115,24 @@ def _set_aside(
     parts: list[range],
     place: Place,
     pin: PinnedAllocator,
-    restoring: ExitStack,
-) -> None:
-    """Copy the arrays that the launch overwrites, and arrange to copy them back."""
-    if not parts:
-        return
+    afterwards: ExitStack,
+) -> list[_Copy]:
+    """Copy the arrays that the launch overwrites, and return the copies that put them back."""
     try:
-        shared.is_launching, stream = True, handle_of(place.stream)
-        address = _room_for(shared, sum(map(len, parts)), place, pin, restoring)
+        shared.is_launching = True
+        address = _room_for(shared, sum(map(len, parts)), place, pin, afterwards)
     finally:
         shared.is_launching = False
+    back = []
     for part in parts:
-        driver.call(bindings.cuMemcpyAsync, address, part.start, len(part), stream)
-        back = bindings.cuMemcpyAsync, part.start, address, len(part), stream
-        restoring.callback(driver.call, *back)
+        driver.call(bindings.cuMemcpyAsync, address, part.start, len(part), handle_of(place.stream))
+        back.append((part.start, address, len(part)))
         address += len(part)
+    return back
 
 
 def _room_for(
-    shared: SharedTemporaries, size: int, place: Place, pin: PinnedAllocator, restoring: ExitStack
+    shared: SharedTemporaries, size: int, place: Place, pin: PinnedAllocator, afterwards: ExitStack
 ) -> int:
     pool = shared.pool
     room = min(driver.free_bytes(), pool.room()) + pool.core.idle
@@ -118,7 +141,7 @@ def _room_for(
             room >= size + _core.HEAP_PAGE and not pool.closed and place.device == pool.device.index
         )
         if fits and (block := pool.routes.serve(size, place)):
-            restoring.callback(_core.free_block, block.lend(), place)
+            afterwards.callback(_core.free_block, block.lend(), place)
             return block.address
     # Earlier buffers are kept too, since copies may still be queued on them.
     if not shared.host_buffers or shared.host_buffers[-1][0] < size:

@@ -10,7 +10,7 @@ _RARE = 0.1
 _NEGLIGIBLE_SHARE = 1 / 32
 _NEGLIGIBLE_BYTES = 16 * MiB
 _CAPTURE_GROWTH = 4
-_LEFT_BY_GRAPHS = 1 / 8
+_LEFT_BY_GRAPHS, _TAKEN_BY_GRAPHS = 1 / 8, 1 / 4
 _MOST_FREES_SKIPPED = 256
 _TOLERATED_WASTE = 8 * MiB
 # A lower ratio holds less memory for more driver time; see docs/contributing/benchmarks.md.
@@ -62,12 +62,13 @@ def suits_a_capture(idle: int, reserved: int, floor: int, room: int) -> bool:
     return idle <= floor + 2 * slack and floor <= max(reserved + slack, room)
 
 
-def leaves_too_little(request: int, room: int, capacity: int) -> bool:
+def leaves_too_little(request: int, room: int, in_graphs: int, capacity: int) -> bool:
     """Whether a capture should share other graphs' temporaries rather than grow. What graphs take
     never comes back, and the program's arrays and the driver need room too. A small request may
     well be an output, which is better off apart."""
-    is_small = request <= room * _LEFT_BY_GRAPHS and room >= capacity * _LEFT_BY_GRAPHS / 4
-    return room - request < capacity * _LEFT_BY_GRAPHS and not is_small
+    is_small = request <= room * _LEFT_BY_GRAPHS / 4 and room >= capacity * _LEFT_BY_GRAPHS / 4
+    takes_too_much = in_graphs + request > capacity * _TAKEN_BY_GRAPHS
+    return (takes_too_much or room - request < capacity * _LEFT_BY_GRAPHS) and not is_small
 
 
 def frees_until_next_look(failed_looks: int) -> int:

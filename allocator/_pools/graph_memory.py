@@ -29,6 +29,7 @@ class SharedTemporaries(LaunchOrder):
         self.arenas: dict[int, _core.Arena] = {}  # by the key of the stream that they were made on
         self.written: dict[GraphMemory, list[range]] = {}  # by each graph
         self.borrowers: set[Place] = set()  # the streams that have put ordinary arrays there
+        self.ordered_at = 0  # the epoch up to which launches follow the readers of arrays there
         self.is_launching = False
         self.any_untracked = False
         self.host_buffers: list[tuple[int, Any]] = []  # each after its size

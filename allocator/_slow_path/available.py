@@ -7,6 +7,7 @@ from collections.abc import Set
 
 from .. import _core
 from .._cuda import driver, managed
+from .._device import captures
 from .._device.device import get_device
 from .._device.filters import ALL_CACHED
 from .._history import recording
@@ -28,7 +29,8 @@ def largest_request(allocator: Allocator, state: PoolState, index: int) -> int:
     device = get_device(index)
     with driver.relaxed(index):
         gc.collect()
-        droppable = {address for cache in registry.client_caches for address in cache.addresses()}
+        caches = [] if captures.open_now() else registry.client_caches
+        droppable = {address for cache in caches for address in cache.addresses()}
     reap_everywhere()
     with device.locked():
         device.process_events()

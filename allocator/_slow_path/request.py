@@ -113,9 +113,11 @@ class Request:
         elif self.capture:
             also = memory_of(self.capture).spare(self.pool)
         stream = PASSED.stream if self.place.capture and not last_resort else self.place
-        if self.capture and self.capture.place == self.place and self.capture.follows:
-            stream = self.capture.follows
-        return BlockFilter(_core.REACH_PASSED, stream, also=also, lends=lends)
+        usable = BlockFilter(_core.REACH_PASSED, stream, also=also, lends=lends)
+        capture = self.capture
+        if capture and capture.place == self.place and capture.follows and not last_resort:
+            return usable._replace(stream=capture.follows, freed_by=capture.uses.began_at)
+        return usable
 
     def take(
         self, usable: BlockFilter = NOTHING, *, limit_waste: bool = False, large: bool | None = None

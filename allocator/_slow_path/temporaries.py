@@ -22,14 +22,24 @@ _shared: dict[DevicePool, SharedTemporaries] = {}
 
 
 def borrow_if_room_is_short(request: Request) -> _core.Block | None:
-    pool = request.pool
-    if not lenders:
+    """Only graphs of one stream share before they must, as only they would on CuPy's pool."""
+    pool, capture = request.pool, request.capture
+    if not (lenders and capture):
+        return None
+    peers = {each: memory for each, memory in lenders.items() if each.home == capture.home}
+    shared = _shared.get(pool)
+    blocks = [row for m in peers.values() for t in m.temporaries for row in t.blocks]
+    if shared and any(memory in shared.written for memory in peers.values()):
+        blocks += [row for arena in shared.arenas.values() for row in arena.free_blocks()]
+    if not any(size >= request.rounded for _, size, _ in blocks):
         return None
     room = min(driver.free_bytes(), pool.room()) + pool.overall.core.idle
-    return borrow(request) if leaves_too_little(request.rounded, room, pool.capacity) else None
+    if not leaves_too_little(request.rounded, room, sum(row[1] for row in blocks), pool.capacity):
+        return None
+    return borrow(request, [each for each in _lenders_for(request) if each in peers])
 
 
-def borrow(request: Request) -> _core.Block | None:
+def borrow(request: Request, offering: list[Capture] | None = None) -> _core.Block | None:
     """Serve a capture's request. It needs the device's lock."""
     pool, capture = request.pool, request.capture
     if not (capture and capture.launches_are_seen) or request.device.reentered:
@@ -37,7 +47,7 @@ def borrow(request: Request) -> _core.Block | None:
     if not all(isinstance(each, SharedTemporaries) for each in memory_of(capture).orders):
         return None  # Its pool's graphs have their own rule for sharing.
     shared = _shared.get(pool) or SharedTemporaries(pool)
-    for lender in _lenders_for(request):
+    for lender in _lenders_for(request) if offering is None else offering:
         _join(shared, lender)
     # The cache of the same stream comes first, which leaves a fork its own.
     for key in sorted(shared.arenas, key=lambda key: key != request.place.stream):
@@ -80,6 +90,7 @@ def borrow_for_array(request: Request) -> _core.Block | None:
         for earlier in *shared.ahead, *(Launch(each, None) for each in shared.borrowers):
             follow(earlier, place)
         shared.borrowers.add(place)
+        shared.ordered_at = shared.ordered_at or _core.tick()
         _, address, key = min(fits)
         arena = _core.Arena(pool.core, _core.ARENA_GRAPH, place)
         try:
@@ -127,6 +138,12 @@ def displaced_by(shared: SharedTemporaries, memory: GraphMemory) -> list[range]:
     blocks = sorted(row for arena in list(shared.arenas.values()) for row in arena.free_blocks())
     free = [range(address, address + size) for address, size, _ in blocks]
     return [part for whole in shared.written.get(memory, ()) for part in _without(whole, free)]
+
+
+def was_vacated(shared: SharedTemporaries) -> bool:
+    """Whether an array there has been dropped, perhaps with work on it still queued."""
+    rows = (row for arena in list(shared.arenas.values()) for row in arena.free_blocks())
+    return any(freed_at > shared.ordered_at for _, _, freed_at in rows)
 
 
 def _start(addresses: range) -> int:

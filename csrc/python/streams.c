@@ -95,6 +95,27 @@ static PyObject *unfinished_streams(PyObject *UNUSED(module), PyObject *argument
     return rows_to_list(&rows, 4);
 }
 
+static PyObject *list_streams(PyObject *UNUSED(module), PyObject *argument)
+{
+    Epoch since;
+    Rows rows = {0};
+
+    if (!PyArg_Parse(argument, "k", &since))
+        return NULL;
+    runtime_lock();
+    for (StreamKind kind = 0; kind < KIND_COUNT; kind++) {
+        const Link *ring = &streams_by_kind[kind].ring;
+        for (Link *link = ring->next; link && link != ring; link = link->next) {
+            const Stream *stream = OWNER_OF(Stream, peers, link);
+            if (kind == KIND_TRACKED || (kind == KIND_OTHER && !stream->key))
+                ADD_ROW(&rows, stream->device, stream->key,
+                        stream_busy_within(stream, since, HEAP_NEVER - 1));
+        }
+    }
+    runtime_unlock();
+    return rows_to_list(&rows, 3);
+}
+
 static PyObject *any_stream_captures(PyObject *UNUSED(module), PyObject *argument)
 {
     int device;
@@ -247,6 +268,7 @@ static PyObject *forget_streams(PyObject *UNUSED(module), PyObject *UNUSED(nothi
 PyMethodDef stream_functions[] = {
     {"fence", fence, METH_VARARGS, NULL},
     {"unfinished_streams", unfinished_streams, METH_O, NULL},
+    {"list_streams", list_streams, METH_O, NULL},
     {"any_stream_captures", any_stream_captures, METH_O, NULL},
     {"ban_fences", ban_fences, METH_O, NULL},
     {"note_sync", note_sync, METH_VARARGS, NULL},

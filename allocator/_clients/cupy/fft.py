@@ -6,7 +6,6 @@ its work area, which is then held like any other dropped array, if a graph uses 
 """
 
 import atexit
-import gc
 import sys
 import weakref
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from typing import Any
 from ..._cuda.cupy import cupy
 from ..._device.captures import Capture
 from . import private
+from .objects import all_objects
 
 _exiting = False
 
@@ -66,7 +66,7 @@ def _work_areas(plan: Any) -> list[Any]:
 def drop_plans(lies_in_pool: Callable[[int], bool]) -> None:
     """Drop every thread's cached plans whose work areas lie there."""
     own = _own_cache()
-    for cache in {own, *(each for each in gc.get_objects() if type(each) is type(own))}:
+    for cache in {own, *(each for each in all_objects() if type(each) is type(own))}:
         for key, node in list(cache):
             if any(lies_in_pool(area.ptr) for area in _work_areas(node.plan)):
                 del cache[key]
