@@ -23,11 +23,11 @@ if TYPE_CHECKING:
         track,
     )
     from ._api.installation import install, is_installed, uninstall
-    from ._api.memory import available_bytes, empty_cache, on_oom, record_stream
+    from ._api.memory import available_bytes, empty_cache, on_oom, record_stream, verify
     from ._api.named_pools import Pool, mempool, pools
     from ._api.sharing import share
     from ._clients.cupy.error import OutOfMemoryError
-    from ._errors import CacheLimitError, FragmentationError
+    from ._errors import CacheLimitError, CorruptionError, FragmentationError
     from ._history.holders import Holder
     from ._inspect.stats import MemoryStats
 
@@ -40,10 +40,10 @@ _HOMES = {
     "_api.inspection": "dump_snapshot holders label layout_key memory_snapshot memory_stats "
     "memory_summary record_history reset_peak_memory_stats track",
     "_api.installation": "install is_installed uninstall",
-    "_api.memory": "available_bytes empty_cache on_oom record_stream",
+    "_api.memory": "available_bytes empty_cache on_oom record_stream verify",
     "_api.named_pools": "Pool mempool pools",
     "_api.sharing": "share",
-    "_errors": "CacheLimitError FragmentationError",
+    "_errors": "CacheLimitError CorruptionError FragmentationError",
     "_history.holders": "Holder",
     "_inspect.stats": "MemoryStats",
     "_clients.cupy.error": "OutOfMemoryError",
@@ -52,6 +52,7 @@ _HOMES = {
 __all__ = [
     "CacheLimitError",
     "CachingPool",
+    "CorruptionError",
     "FragmentationError",
     "Graph",
     "Holder",
@@ -80,6 +81,7 @@ __all__ = [
     "share",
     "track",
     "uninstall",
+    "verify",
 ]
 
 

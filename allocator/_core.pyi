@@ -9,6 +9,7 @@ HEAP_SMALL_MAX: Final[int]
 HEAP_PAGE: Final[int]
 HEAP_SIZE_MAX: Final[int]
 HEAP_NEVER: Final[int]
+RED_ZONE: Final[int]
 CAPTURE_BROKEN: Final[int]
 CLAIM_CERTAIN: Final[int]
 CLAIM_FREED_INSIDE: Final[int]
@@ -57,6 +58,7 @@ _Stack: TypeAlias = tuple[list[tuple[str, int, str]], str | None, dict[str, Any]
 class PoolCore:
     start_over_below: int
     max_idle: int
+    red_zones: int
     look_again_in: int
     def __new__(cls, device: int, pool_id: int, parent: PoolCore = ..., /) -> Self: ...
     @property
@@ -338,6 +340,14 @@ def next_deferred_free() -> tuple[Block, int, _Place, int, int, list[tuple[_Plac
 def record_use_at(address: int, place: _Place, keeper: object, /) -> None:
     """Of the allocated block that holds the address, if there is one."""
 
+def set_guard(block: Block, guard: object, /) -> bool:
+    """From now on its address is that after a red zone. Says whether it is a graph's memory."""
+
+def users_of(block: Block, /) -> tuple[bool, bool, list[tuple[int, int]]]:
+    """Of a deferred block: whether a graph or a recorded stream holds it, whether an unseen stream
+    may use it, and the device and key of each stream that it has yet to pass."""
+
+def fail_at_exit() -> None: ...
 def net_freed() -> int:
     """The bytes that the calling thread has freed, less those that it has allocated."""
 

@@ -1,4 +1,4 @@
-"""The guards' errors. They are MemoryErrors that no retry loop for OutOfMemoryError catches."""
+"""Errors that options ask for. No retry loop for OutOfMemoryError catches them."""
 
 
 class CacheLimitError(MemoryError):
@@ -23,5 +23,20 @@ class FragmentationError(MemoryError):
     max_fragments: int
     fragmented_bytes: int
     largest_free_bytes: int
+    pool: str
+    device: int
+
+
+class CorruptionError(RuntimeError):
+    """With `debug`: something wrote outside an array, or to one that had been freed."""
+
+    __module__ = "allocator"
+
+    address: int
+    size: int
+    offset: int  # of the first byte that changed, from the start of the array
+    written: bytes  # at most the first 16
+    allocated_at: str
+    freed_at: str | None
     pool: str
     device: int

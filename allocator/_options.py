@@ -49,6 +49,7 @@ class Options(_Settings):
     reserve: Size = 0
     managed: bool = False
     overflow: int = 0
+    debug: bool = False
 
     def updated(self, given: Mapping[str, Any]) -> "Options":
         return dataclasses.replace(self, **given)
@@ -197,6 +198,7 @@ _READERS: dict[str, Callable[[object, str], object]] = {
     "reserve": _read_limit,
     "managed": _read_switch,
     "overflow": _read_host_limit,
+    "debug": _read_switch,
     "pinned": _read_switch,
     "pinned_limit": _read_host_limit,
 }

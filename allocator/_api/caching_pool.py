@@ -50,6 +50,10 @@ class CachingPool(CuPyPoolMethods, _MemoryPool):  # type: ignore[misc]
 
         super().__init__(allocator)
         self._allocator = lifetime.open_allocator(allocator, Options(**chosen))
+        if self._allocator.options.debug:
+            from .._debug import layer
+
+            layer.cover(self._allocator)
         weakref.finalize(self, lifetime.abandon, self._allocator).atexit = False
         self._malloc = _core.Malloc(self, self._allocator.default.routes)
         if type(self).malloc is CachingPool.malloc:

@@ -40,6 +40,18 @@ def available_bytes(pool: str | Pool | None = None, device: object = None) -> in
     return available.largest_request(allocator, state or contexts.pool_of_caller(allocator), index)
 
 
+def verify() -> None:
+    """Wait for the devices, and raise `CorruptionError` if debug mode finds any damage.
+
+    On a device where a capture is open it does not wait, and checks what has been written so far.
+    """
+    if not deferred.quarantine:
+        raise RuntimeError("verify() needs debug mode: call install(debug=True) first")
+    from .._debug import layer
+
+    layer.verify()
+
+
 def record_stream(array: Any, stream: object) -> None:
     """Keep an array's memory from reuse until the work queued on `stream` at its free is done.
 

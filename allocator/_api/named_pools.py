@@ -1,13 +1,14 @@
 """Named pools."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import TracebackType
 from typing import cast
 
 from .. import _core
 from .._clients.cupy.memory import cupys_errors
 from .._decorating import Function, decorate
+from .._device import deferred
 from .._graphs import pausing
 from .._inspect.stats import MemoryStats, stats_of
 from .._options import parse_options
@@ -70,7 +71,7 @@ class Pool(CuPyPoolMethods):
         if keep not in (True, False):
             raise TypeError(f"keep must be True or False, not {keep!r}")
         self._state.require_open()
-        with _observed():
+        with _observed(), self._minding_red_zones(pause=True):
             pausing.pause(self._allocator, self._state, keep)
 
     def resume(self) -> None:
@@ -78,8 +79,15 @@ class Pool(CuPyPoolMethods):
 
         If there is no room it raises `OutOfMemoryError`, and the pool stays paused and whole.
         """
-        with _observed(), cupys_errors():
+        with _observed(), cupys_errors(), self._minding_red_zones(pause=False):
             pausing.resume(self._allocator, self._state)
+
+    def _minding_red_zones(self, pause: bool) -> AbstractContextManager[None]:
+        if not self._state.options.debug:
+            return nullcontext()
+        from .._debug import layer
+
+        return layer.pausing(self._state, pause)
 
     def close(self) -> None:
         """Free its name and its idle memory. Its live arrays stay valid.
@@ -93,6 +101,9 @@ class Pool(CuPyPoolMethods):
             raise RuntimeError(
                 f"the pool {self.name!r} cannot be closed while a context has it open"
             )
+        for pool in self._allocator.parts_of(state):
+            if deferred.quarantine:
+                deferred.quarantine.give_way(pool.device)
         lifetime.close_pool(self._allocator, state)
 
     def __enter__(self) -> "Pool":
@@ -134,6 +145,8 @@ def mempool(name: str, **options: object) -> Pool:
     if not name:
         raise ValueError("a pool's name cannot be empty")
     given = parse_options(options)
+    if given.get("debug", allocator.options.debug) != allocator.options.debug:
+        raise ValueError("debug applies to all pools or to none, so give it to install()")
     warn_if_displaced()
     if not given.get("reserve"):
         return _public(allocator, lifetime.open_pool(allocator, name, given))

@@ -30,6 +30,7 @@ _SWITCHES = {
     "expandable": "back pools with CUDA virtual memory",
     "managed": "back pools with CUDA managed memory",
     "fail_on_cache_limit_hit": "raise where a request fits only if cache is released",
+    "debug": "find overruns and writes to freed arrays",
     "pinned": "serve CuPy's pinned host memory too (default: on)",
 }
 

@@ -38,4 +38,6 @@ class Source:
         except Exhausted as exhausted:
             raise as_cupys(vars(exhausted), self._error_type) from exhausted.__cause__
         finally:
-            finish(block.address if block else 0)
+            # A trace hears of a free by the block's own address, which is its red zone's.
+            zone = _core.RED_ZONE * self.allocator.options.debug
+            finish(block.address - zone if block else 0)

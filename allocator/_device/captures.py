@@ -41,6 +41,7 @@ class Capture:
         self.uses = _core.GraphUses(self.key)
         self.allocated_in: set[int] = set()  # the ids of pools
         self.kept: dict[int, object] = {}
+        self.before_end: list[Callable[[], object]] = []  # Each may add nodes.
         self.on_close: list[Callable[[], object]] = []
         self.on_gone: list[Callable[[], object]] = []
         self._thread = _core.thread_serial()

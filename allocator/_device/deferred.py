@@ -1,13 +1,28 @@
 """Deciding what holds a deferred free: recorded streams, and graphs that may use the block."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any, Protocol
 
 from .. import _core
 from .._cuda import driver, streams
-from .._cuda.streams import ANY_STREAM, PER_THREAD, Place, capture_on, key_of
+from .._cuda.streams import ANY_STREAM, HOST, PER_THREAD, Place, capture_on, key_of
 from . import captures
 from .captures import Capture
-from .device import get_device
+from .device import Device, get_device
+
+
+class Quarantine(Protocol):
+    """Debug mode keeps freed blocks, and these have it let go of them."""
+
+    def give_way(
+        self, device: Device, attempt: Callable[[], _core.Block | None] | None = None
+    ) -> _core.Block | None: ...
+
+    def empty(self, device: Device) -> None: ...
+
+
+quarantine: Quarantine | None = None
 
 
 def place_of_use(handle: int, device: int | None) -> Place:
@@ -28,6 +43,7 @@ def process_frees() -> None:
     while entry := _core.next_deferred_free():
         block, own_capture, where, thread, abandoned, uses = entry
         place = Place(*where)
+        guard: Any = uses.pop()[1] if uses and uses[-1][0][0] == HOST else None  # in debug mode
         current = captures.known(place.capture) if abandoned else captures.at(place)
         for index in {each.device for each in captures.open_now() if each is not current}:
             device = get_device(index)
@@ -36,7 +52,10 @@ def process_frees() -> None:
         for use, keeper in uses:
             # A bare handle had to stay valid only until the free.
             _hold_for_stream(block, Place(*use), not (abandoned and isinstance(keeper, int)))
-        block.release()
+        if guard:
+            guard.take_over(block)
+        else:
+            block.release()
     for capture in captures.open_now(_core.thread_serial()) if _core.open_captures() else ():
         if capture.wants_scans:
             device = get_device(capture.device)

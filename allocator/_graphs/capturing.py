@@ -68,6 +68,8 @@ def end(
     current = captures.at(Place(device.index, stream, was_capturing))
     here = (device.index, stream)
     ending = [current] if current else [c for c in captures.open_now() if c.place[:2] == here]
+    while current and current.before_end:
+        current.before_end.pop()()
     scanned = bool(current and current.scan(stream))
     try:
         return (graph := end_capture()), current

@@ -13,7 +13,10 @@ from .readings import Readings
 # Innermost frames from these folders are left out of history.
 _SLOW_PATH = tuple(
     os.path.join(os.path.dirname(_core.__file__), name)
-    for name in ("_device", "_stores", "_pools", "_slow_path", "_graphs", "_clients", "_history")
+    for name in (
+        *("_device", "_stores", "_pools", "_slow_path", "_graphs", "_clients"),
+        *("_history", "_debug"),
+    )
 )
 
 _lock = _core.Lock()

@@ -17,13 +17,26 @@ def pytest_addoption(parser: Any) -> None:
         metavar="SIZE",
         help="run CuPy on a simulated device of this size, such as 8GiB; kernels do not run",
     )
+    parser.getgroup("allocator").addoption(
+        "--gpu-debug",
+        action="store_true",
+        help="fail a test that writes outside a GPU array, or to a freed one",
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: Any) -> None:
-    """Before any conftest can import CuPy."""
-    if (size := early_config.known_args_namespace.gpu_sim) is None:
-        return
+    """Before any conftest can import CuPy, or allocate."""
+    flags = early_config.known_args_namespace
+    if flags.gpu_sim is not None:
+        _simulate(flags.gpu_sim)
+    if flags.gpu_debug:
+        from . import debugging
+
+        debugging.start(early_config)
+
+
+def _simulate(size: str) -> None:
     from .. import sim
     from .._sizes import parse_bytes
 

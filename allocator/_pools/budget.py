@@ -18,6 +18,7 @@ class Budget:
     def __init__(self, device: int, options: Options, core: _core.PoolCore) -> None:
         self.device = device
         self.core = core
+        core.red_zones = 2 * _core.RED_ZONE * options.debug
         self.given_limit = options.limit
         self.limit_is_settled = False
         self.closed = False

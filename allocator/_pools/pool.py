@@ -73,6 +73,7 @@ class Allocator:
         self.raw = raw  # where its segments come from, unless from the driver
         self.options = options
         self.closed = False
+        self.guarded_serve: Callable[..., _core.Block | None] | None = None  # in debug mode
         self.default = PoolState(DEFAULT_POOL, options.for_named_pool({"reserve": options.reserve}))
         self.named: dict[str, PoolState] = {}
         self.pool_names = {self.default.id: DEFAULT_POOL}  # closed ones too, for history

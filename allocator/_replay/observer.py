@@ -112,7 +112,7 @@ class Observer:
             self._pools[pool.name] = pool, limit
             given = allocator.options if is_default else pool.options
             usual = Options() if is_default else allocator.options.for_named_pool({})
-            options = dataclasses.asdict(given) | {"limit": limit}
+            options = dataclasses.asdict(given) | {"limit": limit, "debug": usual.debug}
             text = ",".join(
                 f"{name}:{show(value)}"
                 for name, value in options.items()

@@ -74,7 +74,7 @@ class Export:
         with state.pause_lock, driver.relaxed(device.index):
             if state.is_halted:
                 raise RuntimeError(f"the pool {state.name!r} is paused; resume() it before sharing")
-            self._pages = _pages_under(device.index, address, size)
+            self._pages = _pages_under(device.index, address, self.memory.size)
             if self._pages:
                 _require_exportable(self._pages[0][0])
             else:

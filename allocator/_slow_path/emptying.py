@@ -3,7 +3,7 @@
 from .. import _core
 from .._cuda import driver
 from .._cuda.streams import Place, current_streams
-from .._device import waiting
+from .._device import deferred, waiting
 from .._device.device import Device, devices_in_use, is_dormant
 from .._device.filters import ALL_CACHED, PASSED
 from .._pools import contexts, registry
@@ -43,6 +43,8 @@ def empty(
     """It waits for as long as that takes. False if a capture forbade it."""
     if is_dormant():
         return True
+    if deferred.quarantine:
+        deferred.quarantine.empty(device)
     wanted = ALL_CACHED
     if stream is not None:
         wanted = wanted._replace(reach=_core.REACH_STREAM, stream=Place(device.index, stream))

@@ -88,7 +88,7 @@ def _serve(
     try:
         if pool.options.reserve or allocator.options.reserve:
             reserve.take(allocator, pool, place[0])
-        return miss.serve(allocator, pool, size, Place(*place), hook)
+        return (allocator.guarded_serve or miss.serve)(allocator, pool, size, Place(*place), hook)
     finally:
         if allocator.closed:  # meanwhile, so it may have been forgotten
             registry.remember(allocator)

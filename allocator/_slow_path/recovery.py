@@ -10,7 +10,7 @@ from functools import partial
 
 from .. import _core
 from .._cuda import driver
-from .._device import captures, waiting
+from .._device import captures, deferred, waiting
 from .._device.filters import ALL_CACHED, PASSED, BlockFilter
 from .._pools import registry
 from .._pools.budget import UNLIMITED
@@ -120,6 +120,9 @@ def _await(
 def _make_room(request: Request, attempts: Attempts) -> _core.Block | None:
     device = request.device
     for _ in range(_WAITS):
+        attempt = partial(_attempt, request, attempts, waited=False)
+        if deferred.quarantine and (block := deferred.quarantine.give_way(device, attempt)):
+            return block
         attempts.capture_open = not waiting.outlast_captures(device, 0)
         if attempts.capture_open:
             with device.locked():

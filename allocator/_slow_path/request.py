@@ -63,7 +63,7 @@ class Request:
             self._arena = memory_of(self.capture).arena(pool, self.place, self.capture)
         else:
             self._arena = pool.routes.arena(pool.core, self.place)
-        pool.routes.set_open(pool.core, not pool.closed)
+        pool.routes.set_open(pool.core, not (pool.closed or self.allocator.guarded_serve))
 
     @property
     def arena(self) -> _core.Arena:

@@ -23,6 +23,8 @@ void cupy_place_in_destructor(Place *, int device);
 /* A MemoryPointer that owns `block`, which is NULL for zero bytes. On failure it is freed.
  * A thread's first block leaves it with a context, as CuPy's call of cudaMalloc would. */
 PyObject *cupy_wrap(Block *, const Place *);
+/* The same, for only these addresses of a block. */
+PyObject *cupy_wrap_part(Block *, const Place *, Range);
 /* What a memory object has beyond CuPy's fields. */
 typedef struct {
     Block *block;

@@ -155,9 +155,10 @@ static inline void free_here(Block *block)
 static __attribute__((noinline)) void drop_between_hooks(PyObject *self, Block *block)
 {
     int device = device_of(block);
-    uint64_t size = block->size, address = block_address(block);
+    uint64_t address = array_in(block).offset, size = heap_round(array_in(block).size);
     PyObject *type, *value, *traceback;
 
+    guard_tell(block, "note_free");
     PyErr_Fetch(&type, &value, &traceback);
     bool active = python_reachable() && hooks_active();
     if (active)
@@ -297,7 +298,9 @@ static PyObject *wrap(PyObject *UNUSED(module), PyObject *arguments)
     if (handle != Py_None) /* The thread may have let go of its context since its first block. */
         driver_bind_context(place.device);
     Block *block = handle == Py_None ? NULL : block_claim(handle);
-    return PyErr_Occurred() ? NULL : cupy_wrap(block, &place);
+    if (PyErr_Occurred())
+        return NULL;
+    return block ? cupy_wrap_part(block, &place, array_in(block)) : cupy_wrap(NULL, &place);
 }
 
 static PyObject *current_place(PyObject *UNUSED(module), PyObject *UNUSED(nothing))

@@ -255,17 +255,16 @@ static PyObject *new_public_pointer(PyObject *memory)
     return pointer;
 }
 
-PyObject *cupy_wrap(Block *block, const Place *place)
+inline __attribute__((always_inline)) PyObject *cupy_wrap_part(Block *block, const Place *place,
+                                                               Range part)
 {
-    if (UNLIKELY(!block))
-        return new_public_pointer(PyObject_CallOneArg(cupy.plain_memory_type, cupy.zero));
     if (UNLIKELY(!cupy_thread.has_context)) {
         cupy_thread.has_context = true;
         driver_bind_context(place->device);
     }
 
-    uint64_t address = block_address(block);
-    PyObject *memory = new_memory(address, block->size, place->device);
+    uint64_t address = part.offset;
+    PyObject *memory = new_memory(address, part.size, place->device);
     if (UNLIKELY(!memory)) {
         python_free(block, place);
         return NULL;
@@ -288,6 +287,13 @@ PyObject *cupy_wrap(Block *block, const Place *place)
     pointer->device_id = place->device;
     pointer->mem = memory;
     return (PyObject *)pointer;
+}
+
+PyObject *cupy_wrap(Block *block, const Place *place)
+{
+    if (UNLIKELY(!block))
+        return new_public_pointer(PyObject_CallOneArg(cupy.plain_memory_type, cupy.zero));
+    return cupy_wrap_part(block, place, (Range){block_address(block), block->size});
 }
 
 void cupy_memory_dealloc(PyObject *memory)

@@ -32,6 +32,7 @@ static PyObject *free_block(PyObject *UNUSED(module), PyObject *arguments)
     if (!PyArg_ParseTuple(arguments, "OO&", &handle, convert_place, &place) ||
         !(block = block_claim(handle)))
         return NULL;
+    guard_tell(block, "note_free");
     python_free(block, &place);
     Py_RETURN_NONE;
 }

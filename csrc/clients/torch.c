@@ -99,6 +99,7 @@ static Block *take_or_serve(size_t size, int device, intptr_t stream)
     Block *block = take_cached(pool, size, device, stream, true);
 
     scope_note();
+    thread_calls_cuda = true;
     if (!block) {
         PyObject *handle =
             PyObject_CallMethod(client.callbacks, "serve", "Okin", pool, size, device, stream);
@@ -151,12 +152,15 @@ static uint64_t allocate(size_t size, int device, intptr_t stream)
     RoutesObject *pool = pool_as_noted(default_pool());
     bool needs_gil = !pool || LOAD(stack_frames);
     Block *block = UNLIKELY(needs_gil) ? NULL : take_cached(pool, size, device, stream, false);
-    if (UNLIKELY(!block))
+    uint64_t address = LIKELY(block) ? block_address(block) : 0;
+    if (UNLIKELY(!block)) {
         block = take_with_gil(size, device, stream);
+        address = array_in(block).offset;
+    }
 
     runtime_lock();
-    uint64_t address =
-        table_add(&client.blocks, block_address(block), block) ? block_address(block) : 0;
+    if (UNLIKELY(!table_add(&client.blocks, address, block)))
+        address = 0;
     runtime_unlock();
     if (UNLIKELY(!address)) {
         free_block(block, device);
@@ -165,12 +169,28 @@ static uint64_t allocate(size_t size, int device, intptr_t stream)
     return address;
 }
 
+/* A thread that has never run Python has no line to name, and is not made to wait for the GIL. */
+static __attribute__((noinline)) void free_guarded(Block *block, int device)
+{
+    if (!python_reachable() || !PyGILState_GetThisThreadState()) {
+        free_block(block, device);
+        return;
+    }
+    PyGILState_STATE gil = PyGILState_Ensure();
+    guard_tell(block, "note_free");
+    python_free(block, &(Place){device, NO_STREAM, 0});
+    PyGILState_Release(gil);
+}
+
 static void deallocate(uint64_t address, size_t UNUSED(size), int device, intptr_t UNUSED(stream))
 {
     runtime_lock();
     Block *block = table_remove(&client.blocks, address);
+    bool is_guarded = LIKELY(block) && UNLIKELY(block->streams) && guard_of(block);
     runtime_unlock();
-    if (LIKELY(block))
+    if (UNLIKELY(is_guarded))
+        free_guarded(block, device);
+    else if (LIKELY(block))
         free_block(block, device);
 }
 

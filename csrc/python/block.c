@@ -21,6 +21,8 @@ Block *block_claim(PyObject *object)
 
 static void block_dealloc(BlockObject *self)
 {
+    if (self->block)
+        guard_tell(self->block, "abandon");
     runtime_lock();
     if (self->block)
         core_log_block(self->block, ACTION_FREE_REQUESTED, NULL);
@@ -106,10 +108,7 @@ static PyObject *block_lend(BlockObject *self, PyObject *UNUSED(nothing))
 
 static PyObject *block_get_address(BlockObject *self, void *UNUSED(closure))
 {
-    runtime_lock();
-    uint64_t address = self->block ? block_address(self->block) : 0;
-    runtime_unlock();
-    return PyLong_FromUnsignedLong(address);
+    return PyLong_FromUnsignedLong(self->block ? array_in(self->block).offset : 0);
 }
 
 static PyGetSetDef block_properties[] = {{"address", (getter)block_get_address, NULL, NULL, NULL},

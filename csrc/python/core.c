@@ -264,6 +264,7 @@ static PyGetSetDef core_properties[] = {
     FIGURE("misses", counts[COUNT_MISSES], NULL),
     FIGURE("padding", account.padding, NULL),
     FIGURE("start_over_below", start_over_below, core_set_figure),
+    FIGURE("red_zones", red_zones, core_set_figure),
     FIGURE("max_idle", max_idle, core_set_figure),
     FIGURE("look_again_in", look_again_in, core_set_figure),
     TOTAL("allocated", bytes[USE_ALLOCATED]),

@@ -46,7 +46,7 @@ static PyObject *measure(PyObject *UNUSED(module), PyObject *arguments)
         {"pending_bytes", totals.bytes[USE_PENDING]},
         {"graph_bytes", totals.bytes[USE_GRAPH]},
         {"paused_bytes", paused_bytes},
-        {"requested_bytes", totals.requested},
+        {"requested_bytes", totals.requested - totals.live_blocks * whole->core.red_zones},
         {"fragmented_bytes", census.fragmented_bytes},
         {"fragments", census.fragments},
         {"free_blocks", census.free_blocks},
@@ -97,7 +97,8 @@ static void copy_segment(Dump *dump, Py_ssize_t owner, const Segment *segment)
     for (const Block *block = segment->first; block; block = block->next) {
         bool busy = block->state != BLOCK_FREE;
         ADD_ROW(&dump->blocks, segment->serial, block->offset, block->size, block->state,
-                block->arena->kind, arena_key(block->arena), busy ? block->requested : 0,
+                block->arena->kind, arena_key(block->arena),
+                busy ? block->requested - core_of(segment->account)->red_zones : 0,
                 keep_stack(dump, busy ? block->stack : NULL), block->arena->capture);
     }
 }

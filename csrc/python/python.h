@@ -147,6 +147,17 @@ static inline void python_free(Block *block, const Place *place)
         stacks_collect();
 }
 
+/* guards.c: the blocks of debug mode. */
+
+#define RED_ZONE HEAP_UNIT /* which keeps an array's alignment */
+extern PyMethodDef guard_functions[];
+/* Of an allocated block, or NULL. It needs the lock. */
+PyObject *guard_of(const Block *);
+/* The address and size of what the program gets of an allocated block. */
+Range array_in(const Block *);
+/* Calls a method of the block's guard, if it has one. Safe in a destructor. */
+void guard_tell(const Block *, const char *method);
+
 /* driver.c, streams.c, captures.c, block.c, arena.c, core.c, search.c, segment.c, page.c, routes.c,
  * inspect.c, uses.c */
 

@@ -59,7 +59,8 @@ static PyObject *describe_block(PyObject *UNUSED(module), PyObject *arguments)
     if (is_default)
         ADD_ROW(&uses, own->device, own->key);
     for (const StreamUse *use = block->streams; use; use = use->next)
-        ADD_ROW(&uses, use->place.device, use->place.stream);
+        if (use->place.device != HOST) /* That one is a guard. */
+            ADD_ROW(&uses, use->place.device, use->place.stream);
     runtime_unlock();
     PyObject *streams = rows_to_list(&uses, 2);
     if (streams && !check_driver(fence.error))

@@ -30,6 +30,7 @@ typedef struct {
     uint64_t look_again_in;
     uint64_t start_over_below; /* With fewer bytes than this allocated, every request misses. */
     Arena *unowned[2];         /* See `core_unowned`. */
+    uint64_t red_zones;        /* the bytes that debug mode adds to each request */
     Model *model;
     uint64_t counts[COUNTERS];
 } PoolCore;

@@ -150,3 +150,40 @@ def test_xdists_workers_get_the_simulated_device(run_pytest):
     source = "import cupy\ndef test_it():\n    assert cupy.cuda.Device().mem_info[1] == 3 << 30"
     result = run_pytest(source, "--gpu-sim", "3GiB", "-n", "1")
     assert (result.returncode, "simulated device of 3GiB" in result.stdout) == (0, True)
+
+
+DAMAGING = """\
+import cupy, pytest, allocator
+kept = cupy.empty(10, "u1")
+def overrun(array):
+    (array.data + array.nbytes).memset_async(1, 1)
+
+@pytest.fixture
+def bad_teardown():
+    yield
+    overrun(kept)
+
+def test_overrun():
+    overrun(kept)
+def test_innocent(): ...
+def test_own_options():
+    allocator.install(expandable=True)
+    overrun(cupy.empty(5, "u1"))
+    allocator.uninstall()
+def test_fails_anyway():
+    overrun(cupy.empty(6, "u1"))
+    assert 0, "its own error"
+def test_fixture(bad_teardown): ...
+@pytest.mark.limit_gpu_leaks
+def test_last():
+    cupy.empty(5)
+"""
+
+
+def test_gpu_debug_blames_the_test_that_did_the_damage(run_pytest):
+    printed = run_pytest(DAMAGING, *DEVICE, "--gpu-debug").stdout
+    assert re.findall(r"::test_(\w+) (?:FAILED|ERROR)", printed) == [
+        *("overrun", "own_options", "fails_anyway", "fixture")
+    ]
+    for words in "test_it.py:2 in <module>", "its own error", "an array of 6 bytes":
+        assert words in printed

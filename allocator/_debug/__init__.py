@@ -1,0 +1,1 @@
+"""Debug mode: red zones, poison and a quarantine, as a layer over the slow path."""
