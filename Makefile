@@ -9,6 +9,8 @@ OLD_GPU := nvidia-smi --query-gpu=compute_cap --format=csv,noheader | grep -Eq '
 CUDA ?= $(shell { $(OLD_DRIVER) || $(OLD_GPU); } 2>/dev/null && echo cuda12x || echo cuda13x)
 # A GPU also needs NVIDIA's libraries, which the simulated device does without.
 TOOLKIT := $(if $(shell command -v nvidia-smi),'cupy-$(CUDA)[ctk]')
+# RMM has a package for each CUDA, so the `dev` extra cannot name it.
+RMM := $(CUDA:cuda%x=rmm-cu%)
 # Workers on one GPU would take each other's memory.
 WORKERS := $(if $(shell command -v nvidia-smi),,--numprocesses auto --maxprocesses 8 --dist worksteal)
 
@@ -16,7 +18,7 @@ BIN := $(VENV)/bin
 C_SOURCES := $(wildcard csrc/*.c csrc/*/*.[ch])
 C_FILES := $(C_SOURCES) $(wildcard tests/*/*.c tests/*/*/*.cpp benchmarks/*.c benchmarks/*/*.c)
 
-.PHONY: demo test lint bench sanitize matrix install-check gpu-check clean
+.PHONY: demo test lint bench sanitize matrix wheels install-check readme-check gpu-check clean
 
 demo: $(VENV)/.built
 	$(BIN)/python -m allocator demo
@@ -50,8 +52,14 @@ sanitize: $(VENV)/.built $(VENV)/.tools
 matrix:
 	.ci/matrix
 
-install-check: $(VENV)/.tools
+wheels: $(VENV)/.packaging
+	.ci/wheels $(VENV) dist $(PYTHONS)
+
+install-check: $(VENV)/.packaging
 	.ci/install-check $(VENV) $(CUDA) $(FROM)
+
+readme-check:
+	.ci/readme-check $(PYTHON)
 
 gpu-check:
 	.ci/gpu-check $(PYTHON) $(STEPS)
@@ -62,10 +70,14 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.built: pyproject.toml $(C_SOURCES) | $(BIN)/python
+$(VENV)/.built: pyproject.toml setup.py $(C_SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$(CUDA)]' $(TOOLKIT)
 	touch $@
 
 $(VENV)/.tools: pyproject.toml | $(VENV)/.built
-	$(BIN)/python -m pip install --quiet --editable '.[$(CUDA),dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[$(CUDA),dev]' $(RMM)
+	touch $@
+
+$(VENV)/.packaging: Makefile | $(BIN)/python
+	$(BIN)/python -m pip install --quiet 'auditwheel>=6' 'build>=1.4' patchelf ziglang
 	touch $@

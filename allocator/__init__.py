@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from ._history.holders import Holder
     from ._inspect.stats import MemoryStats
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "_api.attachment": "attach",

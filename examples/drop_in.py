@@ -10,4 +10,5 @@ table = cupy.empty((0, 256), "float32")
 for batch in range(50):
     table = cupy.concatenate([table, cupy.full((4096, 256), batch, "float32")])
 
-print(allocator.memory_summary())
+if allocator.is_installed():  # `compare` also runs this on CuPy's own pool.
+    print(allocator.memory_summary())

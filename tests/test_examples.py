@@ -62,8 +62,8 @@ def code_of(page):
 def test_a_pages_code(page, tmp_path):
     code = f"import os; os.chdir({str(tmp_path)!r})\n{code_of(page)}\nprint('ran')"
     code = f"import warnings; warnings.filterwarnings('ignore', '.* is in host memory')\n{code}"
-    if "distributed" in code:
-        pytest.importorskip("distributed")
+    for package in re.findall(r"(?:from|import) (distributed|nvtx|prometheus_client|rmm)\b", code):
+        pytest.importorskip(package)
     if "allocator.sim.install" in code:
         assert run_python(code).stdout.endswith("ran\n")
     else:

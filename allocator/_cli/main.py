@@ -1,6 +1,7 @@
 """Choosing a command, and turning its failures into one line each."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -20,10 +21,15 @@ _COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m allocator", description="A caching GPU memory allocator for CuPy."
-    )
+def console_script() -> int:
+    """The `cupy-allocator` command. Its programs import from where `python -m` would."""
+    if not sys.flags.safe_path:
+        sys.path[0] = os.getcwd()
+    return main(prog="cupy-allocator")
+
+
+def main(argv: Sequence[str] | None = None, prog: str = "python -m allocator") -> int:
+    parser = argparse.ArgumentParser(prog, description="A caching GPU memory allocator for CuPy.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in _COMMANDS.items():

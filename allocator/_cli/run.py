@@ -18,7 +18,7 @@ _remains: list[object] = []
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "python -m allocator run [flags] (script.py | -m module) [args]"
+    parser.usage = "%(prog)s [flags] (script.py | -m module) [args]"
     parser.add_argument(
         "--sim", metavar="SIZE", help="use a simulated device of this size; kernels do not run"
     )

@@ -38,7 +38,9 @@ _NATIVE = re.compile(r"^\?*$|\.(?:c|cc|cpp|cu|cuh|h|hpp|S|so[.\d]*)$")
 _NATIVE_CULPRITS = re.compile(r"torch::autograd::\S*::apply\b"), re.compile(r"at::native::")
 _NATIVE_PLUMBING = re.compile(r"torch::unwind|CapturedTraceback|gather_with_cpp|CachingAllocator")
 _PACKAGE_PATH = re.compile(r".*/(?:site|dist)-packages/(.+)")
-_LAUNCHER = re.compile(r"^<frozen runpy>$|/runpy\.py$|/allocator/(?:_cli/\w+|__main__)\.py$")
+_LAUNCHER = re.compile(
+    r"^<frozen runpy>$|/runpy\.py$|/allocator/(?:_cli/\w+|__main__)\.py$|/cupy-allocator$"
+)
 
 
 def library_folders() -> list[str]:

@@ -15,7 +15,7 @@ _HEADER = "", "peak held", "peak live", "driver calls", "waits", "wall time", "e
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "python -m allocator compare [flags] (script.py | -m module) [args]"
+    parser.usage = "%(prog)s [flags] (script.py | -m module) [args]"
     parser.add_argument(
         "--sim", metavar="SIZE", help="use a simulated device of this size; kernels do not run"
     )
