@@ -63,8 +63,13 @@ def pytest_collection_modifyitems(items):
         if item.get_closest_marker(absent):
             item.add_marker(pytest.mark.skip(reason=reason))
     binding.bind()  # It looks for objects of CuPy's that freezing would hide.
-    gc.collect()
-    gc.freeze()  # Recovery runs the collector, which need not walk the test modules every time.
+
+
+def pytest_runtest_setup():
+    """Recovery runs the collector, which need not walk the test modules every time."""
+    if any(each is globals() for each in gc.get_objects()):  # A test may have undone it.
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture
@@ -83,6 +88,7 @@ def clean_device(request):
     simulator = allocator.sim.current()
     if simulator:
         simulator.clear_errors()
+        cupy.cuda.runtime.setDevice(0)  # An injected fault may have kept it from being restored.
         simulator.late_destructors = simulator.duration = None
         simulator.drain()
         simulator.resize(SIMULATED_MEMORY)

@@ -41,7 +41,7 @@ from allocator._pools.registry import pinned_pools
 from allocator._replay import engine, readers
 from allocator._replay.readers import read_trace
 from allocator._replay.recorder import Recorder
-from allocator._replay.smallest import bytes_with_graphs, device_sizes
+from allocator._replay.smallest import device_sizes
 from allocator._replay.trace import FREE, TraceBuilder, TraceError
 from allocator._sizes import format_bytes
 from allocator._slow_path import lifetime

@@ -7,8 +7,8 @@ import traceback
 import allocator.sim
 
 
-def _serve(pipe, simulated, prelude):
-    names = {"sim": allocator.sim.install(devices=2, strict=True) if simulated else None}
+def _serve(pipe, simulated, strict, prelude):
+    names = {"sim": allocator.sim.install(devices=2, strict=strict) if simulated else None}
     exec(prelude, names)
     while True:
         code, given = pipe.recv()
@@ -32,10 +32,12 @@ class PeerError(Exception):
 class Peer:
     """It has not called `install()`."""
 
-    def __init__(self, prelude="import allocator, pickle; from tests.support import *"):
+    def __init__(
+        self, prelude="import allocator, pickle; from tests.support import *", strict=True
+    ):
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        arguments = theirs, bool(allocator.sim.current()), prelude
+        arguments = theirs, bool(allocator.sim.current()), strict, prelude
         self.process = context.Process(target=_serve, args=arguments, daemon=True)
         self.process.start()
         theirs.close()

@@ -121,15 +121,20 @@ def synchronize() -> None:
 
 def wait_by_freeing(on_device: bool) -> None:
     """Wait for every stream as a free does, which unlike a synchronise spares their captures."""
-    held: list[Callable[[], object]] = []
+    held: list[tuple[Any, int]] = []
+    results: list[Any] = []
 
     def allocate() -> None:
         status, address = bindings.cuMemAlloc(1) if on_device else (OUT_OF_MEMORY, 0)
         if status == OUT_OF_MEMORY:
-            address = call(bindings.cuMemHostAlloc, 1, 0)
-            held.append(functools.partial(call, bindings.cuMemFreeHost, address))
+            held.append((bindings.cuMemFreeHost, call(bindings.cuMemHostAlloc, 1, 0)))
         else:
             check(status)
-            held.append(functools.partial(call, bindings.cuMemFree, address))
+            held.append((bindings.cuMemFree, address))
 
-    _core.run_and_settle(allocate, lambda: [free() for free in held])
+    def free() -> None:
+        for function, address in [] if results else held:
+            results.extend(map(function, [address]))  # One step, so Ctrl-C cannot repeat it.
+            check(results[0][0])
+
+    _core.run_and_settle(allocate, free)

@@ -4,6 +4,7 @@ Each does all that can fail first, then flips `is_paused`, and however that went
 every device in line with the flag. Copies run without the device's lock, so other pools go on.
 """
 
+import gc
 import mmap
 from collections.abc import Callable
 from functools import partial
@@ -101,6 +102,13 @@ def _whole(allocator: Allocator, state: PoolState, step: Callable[[], None]) -> 
     _core.run_and_settle(step, partial(_settle, allocator, state))
 
 
+def _expose_objects_of(state: PoolState) -> None:
+    """Clients find arrays through the collector, and `gc.freeze()` hides whatever is older than it.
+    Freezing again afterwards could leak newer objects."""
+    if gc.get_freeze_count() and not any(each is state for each in gc.get_objects()):
+        gc.unfreeze()
+
+
 def _membership(state: PoolState) -> Callable[[int], bool]:
     return lambda address: _core.pool_id_at(address) == state.id
 
@@ -117,6 +125,7 @@ def _settle(allocator: Allocator, state: PoolState) -> None:
             else:
                 pool.backup, pool.frozen = {}, False
     if state.is_guarded != state.is_paused:
+        _expose_objects_of(state)
         for client in clients:
             client.guard_arrays(state.name, _membership(state), state.is_paused)
         state.is_guarded = state.is_paused
@@ -149,6 +158,7 @@ def _save(allocator: Allocator, state: PoolState, keep: bool) -> None:
             with device.locked():
                 if device.capture_is_open():
                     raise _capture_error(state, device)
+    _expose_objects_of(state)
     for client in clients:
         client.drop_caches(_membership(state))
     reap_everywhere()

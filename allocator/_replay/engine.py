@@ -12,7 +12,7 @@ from .. import sim
 from .._cuda.cupy import cupy
 from .._sizes import GiB
 from .pools import give_back, is_ours, pools_of
-from .smallest import bytes_with_graphs, device_sizes
+from .smallest import device_sizes
 from .trace import FREE, Step, Trace
 
 PoolFactory = Callable[[], Any]
@@ -211,8 +211,6 @@ def smallest_device(
     """None if far more than the trace holds does not do, as when a limit or a guard forbids it."""
     least, most = trace.needed_bytes, _MAX_SMALLEST_RATIO * trace.needed_bytes
     pool = make_pool()
-    if trace.steps and is_ours(pool):
-        least = max(least, bytes_with_graphs(trace))
     # Graphs and reserves hold more than is live, and so does a pool that cannot pause.
     if trace.steps or (is_ours(pool) and pool._allocator.options.reserve):
         most = max(most, 2 * replay(trace, make_pool).peak_reserved_bytes)

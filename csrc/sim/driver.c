@@ -32,6 +32,12 @@ bool enter_from_c(CCall *call)
         return false;
     call->gil = PyGILState_Ensure();
     call->pending = set_error_aside();
+    /* An earlier Ctrl-C does not fail a real driver's call, so it waits until this one is over. */
+    call->interrupted = PyErr_CheckSignals() < 0 && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt);
+    if (call->interrupted)
+        PyErr_Clear();
+    else if (PyErr_Occurred())
+        PyErr_WriteUnraisable(NULL);
     return true;
 }
 
@@ -45,6 +51,8 @@ int return_to_c(CCall *call, int status)
         PyErr_Clear();
         status = python_is_exiting() ? DEINITIALIZED : UNKNOWN;
     }
+    if (call->interrupted)
+        PyErr_SetInterrupt();
     bring_error_back(call->pending);
     PyGILState_Release(call->gil);
     return status;

@@ -94,6 +94,7 @@ static inline void bring_error_back(PendingError error)
 typedef struct {
     PyGILState_STATE gil;
     PendingError pending;
+    bool interrupted;
 } CCall;
 
 /* Attaches a thread state. Returns false if Python is too far into its exit for that. */

@@ -1,7 +1,9 @@
 """Graphs that do not fit apart share their temporaries, and no result changes for it."""
 
 import random
+from contextlib import ExitStack, suppress
 
+import cupy
 import pytest
 
 import allocator
@@ -11,8 +13,10 @@ from tests.support import (
     copy,
     empty,
     eventually,
+    in_thread,
     new_stream,
     stalled,
+    stamp,
     stamp_of,
     stamped,
     stats,
@@ -92,7 +96,7 @@ def test_an_array_on_their_stream_goes_there_too_and_survives_launches(install_o
 
 
 def test_graphs_that_fit_apart_run_side_by_side(install_on):
-    install_on(GiB)
+    install_on(4 * GiB)
     origin, slow, other = new_stream(), new_stream(), new_stream()
     steps = [capture_step(origin, value, 4096) for value in range(3)]
     with stalled(slow):
@@ -122,3 +126,143 @@ def test_memory_comes_back_as_the_graphs_that_write_it_go(install_on):
     assert (stamp_of(output, stream), stamp_of(bystander)) == (7, 9)
     del graph
     assert eventually(lambda: stats().graph_bytes == 0)
+
+
+def test_graphs_of_different_streams_stay_apart_while_they_fit(install_on, expandable):
+    install_on(4 * TEMPORARY + 64 * MiB, expandable=expandable)
+    slow, other = new_stream(), new_stream()
+    (first, _), (second, output) = capture_step(slow, 1, 4096), capture_step(other, 2, 4096)
+    with stalled(slow):
+        first.launch(slow)
+        second.launch(other)
+        assert stamp_of(output, other) == 2
+
+
+def test_graphs_of_one_stream_leave_room_for_later_arrays(install_on, expandable):
+    install_on(GiB, expandable=expandable)
+    stream = new_stream()
+    steps = [(stamped(40 * MiB, value), capture_step(stream, value, 4096)) for value in range(12)]
+    for _, (graph, _) in steps:
+        graph.launch(stream)
+    synchronize()
+    assert [stamp_of(array) for array, _ in steps] == list(range(12))
+    assert stamp_of(stamped(200 * MiB, 99)) == 99
+
+
+@pytest.fixture
+def overlapping(sim, install_on, expandable):
+    """The simulator, a stream, two graphs, and the second's output, which the first overwrites."""
+    install_on(2 * TEMPORARY + 64 * MiB, expandable=expandable)
+    stream = new_stream()
+    with stream:
+        stream.begin_capture()
+        copy(stamped(TEMPORARY, 1), empty(TEMPORARY))
+        first = stream.end_capture()
+        stream.begin_capture()
+        output = stamped(TEMPORARY, 2)
+        second = stream.end_capture()
+    second.launch(stream)
+    stream.synchronize()
+    made = [sim, stream, first, second, output]
+    del first, second, output
+    yield made
+    made.clear()  # pytest keeps the list until after the check for leaks.
+
+
+def test_a_read_on_a_third_stream_comes_before_the_launch(overlapping):
+    _, stream, first, _, output = overlapping
+    reader, seen = new_stream(), empty(MiB)
+    with stalled(reader):
+        copy(output, seen, reader)
+        first.launch(stream)
+        assert not stream.done
+    assert stamp_of(seen, reader) == 2
+
+
+def test_a_later_read_on_any_stream_comes_after_it(overlapping):
+    simulator, stream, first, _, output = overlapping
+    readers = [new_stream() for _ in range(4)]
+    simulator.duration = 1
+    first.launch(stream)
+    simulator.duration = None
+    for reader in readers:
+        simulator.advance(0.9)
+        assert stamp_of(output, reader) == 2
+
+
+def test_a_launch_does_not_wait_for_an_older_job(install_on):
+    install_on(2 * TEMPORARY + 64 * MiB)
+    stream, job, flag = new_stream(), new_stream(), empty(512)
+    steps = [capture_step(stream, 0, 4096, first=True)]
+    with stalled(job):
+        stamp(flag, 1, job)
+        steps.append(capture_step(stream, 1, 100 * MiB))
+        for graph, _ in steps * 2:
+            graph.launch(stream)
+        assert [stamp_of(output, stream) for _, output in steps] == [0, 1]
+
+
+def test_an_output_may_be_dropped_while_it_is_read(overlapping):
+    simulator, stream, first = overlapping[:3]
+    reader, seen, output = new_stream(), empty(MiB), overlapping.pop()
+    overlapping.clear()
+    simulator.drain()
+    allocator.empty_cache()
+    first.launch(stream)
+    stream.synchronize()
+    with stalled(reader):
+        copy(output, seen, reader)
+        del output
+        first.launch(stream)
+        simulator.advance(1)
+    assert stamp_of(seen, reader) == 2
+
+
+def test_ctrl_c_during_a_launch_loses_no_output(overlapping):
+    simulator, stream, first, _, output = overlapping
+    for calls in range(60):
+        with simulator.fail("*", KeyboardInterrupt(), after=calls), suppress(KeyboardInterrupt):
+            first.launch(stream)
+        assert stamp_of(output, stream) == 2
+
+
+def test_the_handle_of_a_graph_that_shares_is_refused(overlapping):
+    with pytest.raises(RuntimeError, match="shares its temporaries"):
+        cupy.cuda.runtime.graphLaunch(overlapping[2].graphExec, overlapping[1].ptr)
+
+
+def test_a_capture_leaves_what_another_thread_frees_meanwhile(install_on, expandable):
+    install_on(GiB, expandable=expandable)
+    seen, other = empty(MiB), new_stream()
+
+    def copy_and_drop():
+        array = stamped(TEMPORARY, 7)
+        holds.enter_context(stalled(cupy.cuda.Stream.null))
+        copy(array, seen)
+
+    with ExitStack() as holds:
+        with allocator.capture() as graph:
+            in_thread(copy_and_drop)
+            stamped(TEMPORARY, 1)
+        graph.launch(other)
+        other.synchronize()
+    assert stamp_of(seen) == 7
+
+
+def test_a_pools_second_graph_leaves_the_first_behind_its_warm_up(install_on, expandable):
+    install_on(GiB, expandable=expandable)
+    seen, (slow, second, other) = empty(MiB), [new_stream() for _ in range(3)]
+    with allocator.mempool("p"), slow:
+        array = stamped(64 * MiB, 7)
+    slow.synchronize()
+    with stalled(slow):
+        with slow:
+            copy(array, seen)
+            del array
+        with allocator.capture(slow, pool="p") as graph:
+            stamped(64 * MiB, 1)
+        with allocator.capture(second, pool="p"):
+            stamped(MiB, 2)
+        graph.launch(other)
+        assert not other.done
+    assert stamp_of(seen, slow) == 7

@@ -386,3 +386,16 @@ def test_kernels_and_graphs_give_the_same_answers_afterwards(model):
     model.resume()
     graph.launch()
     numpy.testing.assert_allclose(y.get(), 2 * host + 1, rtol=1e-6)
+
+
+def test_arrays_that_the_collector_has_frozen_are_guarded_too():
+    allocator.install()
+    with allocator.mempool("frozen", expandable=True) as pool:
+        array = stamped(4 * MiB, 1)
+    gc.freeze()
+    pool.pause()
+    with pytest.raises(RuntimeError, match="paused"):
+        array.get()
+    gc.freeze()
+    pool.resume()
+    assert stamp_of(array) == 1

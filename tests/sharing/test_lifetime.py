@@ -98,9 +98,10 @@ def test_so_does_work_on_streams_that_the_reader_was_not_seen_to_use(pool):
         assert stays_held()
         peer("stall.__exit__(None, None, None)")
         assert is_let_go()
+    # Beside other threads only a free waits for a foreign stream. That was measured on an H200,
+    # but CUDA does not promise it, so the strict simulated device does not do it.
+    with Peer(strict=False) as peer:
         code = """
-            if simulator := allocator.sim.current():
-                simulator.strict = False  # Beside other threads, only a free waits for this stream.
             raw = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
             address = (y := handle.open()).__cuda_array_interface__["data"][0]
             synchronize()

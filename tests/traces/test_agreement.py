@@ -8,7 +8,7 @@ import cupy
 import pytest
 
 import allocator
-from tests.internals import Recorder, bytes_with_graphs, command_line, format_bytes, read_trace
+from tests.internals import Recorder, command_line, format_bytes, read_trace
 from tests.support import ROOT, GiB, MiB, copy, empty, new_stream, run_command
 from tests.traces.samples import RMM_LOG, SNAPSHOT
 
@@ -36,11 +36,11 @@ def end_program():
     allocator.empty_cache()
 
 
-def six_graphs(pool=None):
+def six_graphs(pool=None, size=256 * MiB):
     graphs = []
     for _ in range(6):
         with allocator.capture(pool=pool) as graph:
-            empty(256 * MiB), empty(256 * MiB)
+            empty(size), empty(size)
             graphs.append((graph, empty(40 * MiB)))
     return graphs
 
@@ -215,7 +215,7 @@ def test_a_replay_reserves_what_the_program_did(replay, path, program, options):
     device = allocator.sim.current().devices[0]  # A library may still hold some of it.
     result = replay(path, "--sim", str(device.capacity - device.used_bytes))
     assert (result["peak_reserved_bytes"], result["error"]) == (recorded, None)
-    assert result["peak_live_bytes"] <= bytes_with_graphs(read_trace(path)) <= recorded
+    assert result["peak_live_bytes"] <= recorded
 
 
 # A trace does not have PyTorch's tensors.
@@ -225,7 +225,7 @@ EXAMPLES = sorted(path for path in ROOT.glob("examples/*.py") if path.stem != "w
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_a_replay_agrees_with_run_on_an_example(replay, path, example):
     result = run_command("-m", "allocator", "run", "--sim", "8GiB", "--trace", path, example)
-    totals = re.findall(r"^(?:default|all pools) .*", result.stderr, re.MULTILINE)[-1]
+    totals = re.findall(r"^(?:default|all pools)  .*", result.stderr, re.MULTILINE)[-1]
     recorded = re.split(r"  +", totals)[4]
     assert format_bytes(replay(path, "--sim", "8GiB")["peak_reserved_bytes"]) == recorded
 
@@ -285,11 +285,11 @@ def test_a_long_recording_is_whole_whenever_it_is_saved(path, pool):
     recorder.stop()
 
 
-def test_the_smallest_device_has_room_for_the_graphs(replay, path, pool):
+def test_the_smallest_device_allows_for_graphs_that_share(replay, path, pool):
     with recording(path):
         six_graphs()
     end_program()
-    assert replay(path, "--smallest")["smallest_device_bytes"] == 6 * 512 * MiB
+    assert 712 * MiB <= replay(path, "--smallest")["smallest_device_bytes"] < GiB
 
 
 def test_a_flag_overrides_the_recorded_limit(replay, path):
@@ -351,7 +351,7 @@ def test_a_ring_that_has_wrapped_gets_a_warning(replay, tmp_path, pool, entries,
 def test_a_snapshot_carries_pools_and_captures(replay, tmp_path, pool):
     allocator.record_history()
     with allocator.mempool("scratch"):
-        graphs = six_graphs()
+        graphs = six_graphs(size=128 * MiB)
     allocator.dump_snapshot(tmp_path / "snapshot.json")
     result = replay(tmp_path / "snapshot.json")
     assert result["peak_reserved_bytes"] == allocator.memory_stats().peak_reserved_bytes

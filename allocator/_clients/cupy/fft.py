@@ -6,6 +6,7 @@ its work area, which is then held like any other dropped array, if a graph uses 
 """
 
 import atexit
+import gc
 import sys
 import weakref
 from collections.abc import Callable
@@ -14,7 +15,6 @@ from typing import Any
 from ..._cuda.cupy import cupy
 from ..._device.captures import Capture
 from . import private
-from .objects import all_objects
 
 _exiting = False
 
@@ -66,9 +66,16 @@ def _work_areas(plan: Any) -> list[Any]:
 def drop_plans(lies_in_pool: Callable[[int], bool]) -> None:
     """Drop every thread's cached plans whose work areas lie there."""
     own = _own_cache()
-    for cache in {own, *(each for each in all_objects() if type(each) is type(own))}:
+
+    def lies_there(plan: Any) -> bool:
+        return any(lies_in_pool(area.ptr) for area in _work_areas(plan))
+
+    plans = (each for each in gc.get_objects() if type(each).__name__ in ("Plan1d", "PlanNd"))
+    if gc.get_freeze_count() and any(map(lies_there, plans)):
+        gc.unfreeze()  # which could hide another thread's cache
+    for cache in {own, *(each for each in gc.get_objects() if type(each) is type(own))}:
         for key, node in list(cache):
-            if any(lies_in_pool(area.ptr) for area in _work_areas(node.plan)):
+            if lies_there(node.plan):
                 del cache[key]
 
 

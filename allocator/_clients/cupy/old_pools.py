@@ -1,5 +1,6 @@
 """CuPy's pools that an allocator replaced. Their arrays are still freed into their own caches."""
 
+import gc
 from bisect import bisect_left
 from contextlib import suppress
 from functools import cached_property
@@ -8,7 +9,6 @@ from typing import Any
 from ..._cuda import driver
 from ..._cuda.cupy import cupy, runtime
 from ..._device import captures
-from .objects import all_objects
 
 
 class CuPyPools:
@@ -45,7 +45,8 @@ class CuPyPools:
 
     @cached_property
     def _has_older_graphs(self) -> bool:
-        return cupy.cuda.Graph in map(type, all_objects())
+        gc.unfreeze()  # which would hide them
+        return cupy.cuda.Graph in map(type, gc.get_objects())
 
     def empty(self, device: int) -> None:
         if self.cached_bytes(device):
@@ -63,7 +64,7 @@ def _graphs_may_use_cache() -> bool:
     with driver.relaxed():
         addresses = sorted(word for word in words if runtime.pointerGetAttributes(word).type > 1)
     unexplained, pointer_type = set(addresses), cupy.cuda.MemoryPointer
-    for found in all_objects() if addresses else []:
+    for found in gc.get_objects() if addresses else []:
         if type(found) is pointer_type and found.mem is not None:
             start, end = found.mem.ptr, found.mem.ptr + found.mem.size
             unexplained -= {*addresses[bisect_left(addresses, start) : bisect_left(addresses, end)]}

@@ -6,14 +6,8 @@ import pytest
 import torch
 
 import allocator
-from tests.clients.with_torch.tools import (
-    attached,  # noqa: F401
-    copy,
-    reinstall,
-    stamp_of,
-    stamped,
-    tensor,
-)
+from tests.clients.with_torch.tensors import copy, stamp_of, stamped, tensor
+from tests.clients.with_torch.tools import attached, reinstall  # noqa: F401
 from tests.debug.tools import damage, read, write
 
 
