@@ -18,13 +18,16 @@ BIN := $(VENV)/bin
 C_SOURCES := $(wildcard csrc/*.c csrc/*/*.[ch])
 C_FILES := $(C_SOURCES) $(wildcard tests/*/*.c tests/*/*/*.cpp benchmarks/*.c benchmarks/*/*.c)
 
-.PHONY: demo test lint bench sanitize matrix wheels install-check readme-check gpu-check clean
+.PHONY: demo test test-slow lint bench sanitize matrix wheels install-check readme-check gpu-check clean
 
 demo: $(VENV)/.built
 	$(BIN)/python -m allocator demo
 
 test: $(VENV)/.built $(VENV)/.tools
-	$(BIN)/python -m pytest $(WORKERS) $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest $(WORKERS) -m "not slow" $(PYTEST_FLAGS)
+
+test-slow: $(VENV)/.built $(VENV)/.tools
+	$(BIN)/python -m pytest $(WORKERS) -m slow $(PYTEST_FLAGS)
 
 lint: $(VENV)/.built $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -43,6 +46,9 @@ bench: $(VENV)/.built
 	$(BIN)/python -m benchmarks.fitting
 	$(BIN)/python -m benchmarks.trade_off
 	$(BIN)/python -m benchmarks.pinned
+	$(BIN)/python -m benchmarks.sharing
+	$(BIN)/python -m benchmarks.debug_cost
+	$(BIN)/python -m benchmarks.third_party
 	$(BIN)/python -m benchmarks.memory $(if $(TRACES),--traces $(TRACES))
 	$(if $(TORCH_PYTHON),$(TORCH_PYTHON) -m benchmarks.torch_speed)
 

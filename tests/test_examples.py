@@ -44,6 +44,7 @@ def test_an_example(name, printed):
         ("third_party", "More than on CuPy's pool"),
     ],
 )
+@pytest.mark.slow
 def test_a_benchmark(name, printed):
     result = run_command("-m", f"benchmarks.{name}", "--quick")
     assert result.returncode == 0, result.stderr

@@ -388,6 +388,7 @@ def with_early_unmapping():
     "switch_off",
     [without_graph_protection, without_scanning, without_stream_ordering, with_early_unmapping],
 )
+@pytest.mark.slow
 def test_it_has_teeth(switch_off):
     harm = run_on_device(f"""
         import sys, tests.conftest, {__name__} as programs

@@ -73,6 +73,7 @@ def test_the_usage_names_the_command_as_it_was_typed(command, words):
 @pytest.mark.parametrize(
     ("program", "safe_path"), [("-m program", ""), ("program.py", ""), ("program.py", "1")]
 )
+@pytest.mark.slow
 def test_the_command_runs_a_program_as_the_module_does(command, tmp_path, program, safe_path):
     (tmp_path / "program.py").write_text(
         "import allocator, cupy, sys\n"

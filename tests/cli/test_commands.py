@@ -116,6 +116,7 @@ def test_the_doctor_never_falls_back_to_the_simulator_by_itself():
         ("allocator_checks.on_oom = lambda *_, **__: os._exit(9)", "during 'a callback evicts"),
     ],
 )
+@pytest.mark.slow
 def test_the_doctor_reports_a_mismatch_and_a_crash(tmp_path, sabotage, words):
     (tmp_path / "sitecustomize.py").write_text(
         f"import os\nfrom tests.internals import allocator_checks\n{sabotage}\n"
@@ -141,6 +142,7 @@ def test_the_doctor_prints_as_it_goes_and_names_the_check_that_hangs(tmp_path):
     assert doctor.returncode == 1
 
 
+@pytest.mark.slow
 def test_the_doctor_notices_a_legacy_query_that_speaks_only_for_itself(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import allocator.sim\n"

@@ -68,6 +68,7 @@ def test_the_programs_own_handlers_work_as_they_would_alone(run):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.slow
 def test_each_worker_is_covered_with_files_of_its_own(run, tmp_path, method):
     source = f"""
 import multiprocessing, os, cupy

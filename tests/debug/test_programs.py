@@ -42,6 +42,7 @@ def test_nothing_of_it_is_imported_while_it_is_off():
 
 
 @pytest.mark.parametrize("name", ["take_turns", "pools", "graphs", "sharing"])
+@pytest.mark.slow
 def test_an_example(name):
     result = run_command("-m", "allocator", "run", *SIMULATE, "--debug", f"examples/{name}.py")
     assert result.returncode == 0, result.stderr

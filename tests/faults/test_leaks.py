@@ -1,5 +1,7 @@
 """Repeating any operation must hold no more host memory, objects or references."""
 
+import pytest
+
 from tests.support import run_on_device
 
 MEASURE = """
@@ -35,6 +37,7 @@ def assert_flat(name, repeat, times):
 """
 
 
+@pytest.mark.slow
 def test_operations_leak_nothing(expandable):
     code = f"""
 from tests.faults.operations import LIMIT, OPERATIONS, PINNED_LIMIT, Live

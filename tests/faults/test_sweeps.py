@@ -33,6 +33,7 @@ def sweep(kind, points):
         ("sticky error", 3),
     ],
 )
+@pytest.mark.slow
 def test_driver_call_fails(kind, points):
     assert sweep(kind, points) > 30
 
@@ -42,6 +43,7 @@ def test_interrupt():
 
 
 @pytest.mark.parametrize("kind", ["finalizer that allocates", "finalizer that releases"])
+@pytest.mark.slow
 def test_finalizer_runs(kind):
     assert sweep(kind, 4) == 0
 

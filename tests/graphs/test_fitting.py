@@ -172,6 +172,7 @@ def test_a_capture_releases_cache_that_does_not_suit_it(expandable):
     ["allocator.empty_cache()", "pool.free_all_blocks()", "empty(1000 * MiB)", "model.pause()"],
 )
 @pytest.mark.parametrize("by", ["(lambda call: call())", "in_thread"])
+@pytest.mark.slow
 def test_a_capture_that_was_never_met_is_left_intact(expandable, call, by):
     code = f"""
         pool, flag = install(), stamped(4 * KiB, 0)

@@ -156,6 +156,7 @@ LAYOUT = """
 """
 
 
+@pytest.mark.slow
 def test_the_layout_key_is_the_same_in_every_process(expandable):
     runs = [("0", "0", "ab"), ("1", "5", "ba"), ("2", "0", "ac")]
     variables = "PYTHONHASHSEED", "SHIFT", "ORDER"

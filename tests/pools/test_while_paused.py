@@ -105,6 +105,7 @@ def test_using_an_array_raises_and_does_no_harm(model, use):
 
 
 @pytest.mark.parametrize("verb", ["pause", "resume"])
+@pytest.mark.slow
 def test_ctrl_c_twice_in_a_row_leaves_it_whole(sim, model, verb):
     others = sim.used_bytes
     with model:

@@ -63,6 +63,7 @@ def test_pinned_buffers_of_many_sizes_beside_a_job_on_the_null_stream():
     """)
 
 
+@pytest.mark.slow
 def test_no_program_with_graphs_is_wrong_or_fails_to_fit():
     assert not printed_by("""
         from benchmarks.services import graphs

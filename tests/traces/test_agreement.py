@@ -206,6 +206,7 @@ def reserves_that_come_and_go():
         reserves_that_come_and_go,
     ],
 )
+@pytest.mark.slow
 def test_a_replay_reserves_what_the_program_did(replay, path, program, options):
     allocator.install(**options)
     with recording(path):
@@ -223,6 +224,7 @@ EXAMPLES = sorted(path for path in ROOT.glob("examples/*.py") if path.stem != "w
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_a_replay_agrees_with_run_on_an_example(replay, path, example):
     result = run_command("-m", "allocator", "run", "--sim", "8GiB", "--trace", path, example)
     totals = re.findall(r"^(?:default|all pools)  .*", result.stderr, re.MULTILINE)[-1]
@@ -233,6 +235,7 @@ def test_a_replay_agrees_with_run_on_an_example(replay, path, example):
 @pytest.mark.parametrize(
     "program", [pools_that_take_turns, a_pool_that_is_closed_while_paused, reserves_that_are_kept]
 )
+@pytest.mark.slow
 def test_a_snapshot_carries_pauses_and_reserves(replay, tmp_path, pool, program):
     allocator.record_history()
     program()
@@ -242,6 +245,7 @@ def test_a_snapshot_carries_pauses_and_reserves(replay, tmp_path, pool, program)
     assert replay(tmp_path / "snapshot.json")["peak_reserved_bytes"] == recorded
 
 
+@pytest.mark.slow
 def test_the_smallest_device_need_not_hold_paused_pools(replay, path, pool):
     with recording(path):
         models = [model(name, 300) for name in "abc"]
