@@ -119,6 +119,10 @@ class Request:
             return usable._replace(stream=capture.follows, freed_by=capture.uses.began_at)
         return usable
 
+    def _movable(self, usable: BlockFilter) -> BlockFilter:
+        """A graph's arena has no stream, so what moves there must have no work left on it."""
+        return usable._replace(stream=PASSED.stream) if self.place.capture else usable
+
     def take(
         self, usable: BlockFilter = NOTHING, *, limit_waste: bool = False, large: bool | None = None
     ) -> _core.Block | None:
@@ -133,6 +137,7 @@ class Request:
 
     def adopt(self, usable: BlockFilter, donors: list[DevicePool], most: int) -> _core.Block | None:
         """Take over the idle segment of another pool that fits best, up to `most` bytes."""
+        usable = self._movable(usable)
         offers = [
             segment
             for donor in donors
@@ -152,7 +157,7 @@ class Request:
         """A graph keeps its memory for life, so it is given no more than it asks for."""
         pool, usable = self.pool, usable or self.usable()
         lend = self.capture and pool.store.is_native and pool.store.release_waits
-        movable = self.usable()._replace(also=None, freed_by=self.spare_until)
+        movable = self._movable(self.usable())._replace(also=None, freed_by=self.spare_until)
         need = Need(
             self.rounded,
             self.large,

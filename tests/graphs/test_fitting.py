@@ -214,3 +214,19 @@ def test_on_an_old_driver_a_dropped_input_is_held_and_a_pause_is_heeded():
             graph.launch()
     """)
     assert printed == "True"
+
+
+@pytest.mark.sim
+def test_a_capture_leaves_a_page_where_its_warm_up_still_uses_it(install_on):
+    install_on(GiB, expandable=True, max_wait=0)
+    stream, seen = new_stream(), empty(512)
+    with stream, stalled(stream):
+        warm_up = [stamped(MiB, 7) for _ in range(64)]
+        copy(warm_up[-1], seen)
+        del warm_up
+        stream.begin_capture()
+        empty(40 * MiB)
+        graph = stream.end_capture()
+        later = [empty(100 * MiB) for _ in range(2)]
+    assert stamp_of(seen, stream) == 7
+    del graph, later

@@ -67,7 +67,7 @@ def test_pinned_buffers_of_many_sizes_beside_a_job_on_the_null_stream():
 def test_no_program_with_graphs_is_wrong_or_fails_to_fit():
     assert not printed_by("""
         from benchmarks.services import graphs
-        for program in map(graphs.graph_program, range(10)):
+        for program in map(graphs.graph_program, [*range(10), 300034]):
             cupys = graphs.run(program, None)
             for expandable in False, True:
                 for complaint in graphs.complaints(program, dict(expandable=expandable), cupys):
