@@ -26,15 +26,17 @@ def borrow_if_room_is_short(request: Request) -> _core.Block | None:
     pool, capture = request.pool, request.capture
     if not (lenders and capture):
         return None
+    room = min(driver.free_bytes(), pool.room()) + pool.overall.core.idle
+    is_short = partial(leaves_too_little, request.rounded, room, capacity=pool.capacity)
+    if not is_short(pool.core.reserved - pool.core.allocated):  # This spares a walk of all graphs.
+        return None
     peers = {each: memory for each, memory in lenders.items() if each.home == capture.home}
     shared = _shared.get(pool)
     blocks = [row for m in peers.values() for t in m.temporaries for row in t.blocks]
     if shared and any(memory in shared.written for memory in peers.values()):
         blocks += [row for arena in shared.arenas.values() for row in arena.free_blocks()]
-    if not any(size >= request.rounded for _, size, _ in blocks):
-        return None
-    room = min(driver.free_bytes(), pool.room()) + pool.overall.core.idle
-    if not leaves_too_little(request.rounded, room, sum(row[1] for row in blocks), pool.capacity):
+    sizes = [size for _, size, _ in blocks]
+    if max(sizes, default=0) < request.rounded or not is_short(sum(sizes)):
         return None
     return borrow(request, [each for each in _lenders_for(request) if each in peers])
 
