@@ -81,6 +81,7 @@ def sim():
 def clean_device(request):
     """No test may break the CUDA contract, corrupt a heap, or leave memory behind."""
     import cupy  # which needs the device to have been chosen
+    from cuda.bindings import driver
 
     from tests.support import eventually
 
@@ -88,7 +89,9 @@ def clean_device(request):
     simulator = allocator.sim.current()
     if simulator:
         simulator.clear_errors()
-        cupy.cuda.runtime.setDevice(0)  # An injected fault may have kept it from being restored.
+        # An injected fault may have kept these from being restored.
+        cupy.cuda.runtime.setDevice(0)
+        driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode(0))
         simulator.late_destructors = simulator.duration = None
         simulator.drain()
         simulator.resize(SIMULATED_MEMORY)

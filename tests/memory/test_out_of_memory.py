@@ -193,7 +193,7 @@ def test_a_callback_must_be_callable(pool):
 
 def test_the_cache_limit_guard_raises_and_releases_nothing(install_on, expandable):
     install_on(GiB, fail_on_cache_limit_hit=True, expandable=expandable)
-    arrays = [empty(512 * MiB), empty(2 * MiB)]
+    arrays = [empty(512 * MiB), empty(128 * MiB)]
     del arrays[0]
     error = failure(768 * MiB, allocator.CacheLimitError)
     assert not isinstance(error, cupy.cuda.memory.OutOfMemoryError)
