@@ -11,6 +11,7 @@ from functools import partial
 from typing import Protocol
 
 from .. import _core
+from .._core import instances
 from .._cuda import driver, staging
 from .._cuda.staging import Piece
 from .._cuda.virtual import Mapping
@@ -105,7 +106,7 @@ def _whole(allocator: Allocator, state: PoolState, step: Callable[[], None]) -> 
 def _expose_objects_of(state: PoolState) -> None:
     """Clients find arrays through the collector, and `gc.freeze()` hides whatever is older than it.
     Freezing again afterwards could leak newer objects."""
-    if gc.get_freeze_count() and not any(each is state for each in gc.get_objects()):
+    if gc.get_freeze_count() and not any(each is state for each in instances(PoolState)):
         gc.unfreeze()
 
 

@@ -2,7 +2,6 @@
 during its life, unmaps it, and only then lets go of the claim."""
 
 import functools
-import gc
 import sys
 import threading
 import weakref
@@ -14,6 +13,7 @@ from typing import Any
 
 from .. import _core
 from .._clients.cupy import binding
+from .._core import instances
 from .._cuda.cupy import cupy
 from .._device import captures, waiting
 from .._device.device import Device, get_device, is_dormant
@@ -85,7 +85,7 @@ def follow_streams() -> None:
         is_new = not any(each.old_pools and not each.closed for each in registry.allocators())
         registry.remember(Allocator(None, Options()))
     if is_new:
-        streams = [each for each in gc.get_objects() if issubclass(type(each), cupy.cuda.Stream)]
+        streams = instances(cupy.cuda.Stream)
         _older_streams.extend(map(weakref.ref, streams))
     captures.keepers.append(_keep_for_graph)
     threading.Thread(target=_release_for_ever, name="allocator.share", daemon=True).start()

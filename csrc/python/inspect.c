@@ -264,7 +264,29 @@ static PyObject *take_freed(PyObject *UNUSED(module), PyObject *UNUSED(nothing))
     return list;
 }
 
+/* No other thread may run while the collector's list is alive: a tuple that it is building would
+ * have a second reference, and fail to grow. */
+static PyObject *instances(PyObject *UNUSED(module), PyObject *arguments)
+{
+    PyTypeObject *kind;
+
+    if (!PyArg_ParseTuple(arguments, "O!", &PyType_Type, &kind))
+        return NULL;
+    PyObject *gc = PyImport_ImportModule("gc");
+    PyObject *all = gc ? PyObject_CallMethod(gc, "get_objects", NULL) : NULL;
+    PyObject *found = all ? PyList_New(0) : NULL;
+    for (Py_ssize_t i = 0; found && i < PyList_Size(all); i++) {
+        PyObject *each = PyList_GetItem(all, i);
+        if (PyObject_TypeCheck(each, kind) && PyList_Append(found, each) < 0)
+            Py_CLEAR(found);
+    }
+    Py_XDECREF(all);
+    Py_XDECREF(gc);
+    return found;
+}
+
 PyMethodDef inspect_functions[] = {
+    {"instances", instances, METH_VARARGS, NULL},
     {"measure", measure, METH_VARARGS, NULL},
     {"dump", dump, METH_VARARGS, NULL},
     {"log_failure", log_failure, METH_VARARGS, NULL},

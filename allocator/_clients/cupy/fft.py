@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from ..._core import instances
 from ..._cuda.cupy import cupy
 from ..._device.captures import Capture
 from . import private
@@ -63,6 +64,11 @@ def _work_areas(plan: Any) -> list[Any]:
     return [area for area in areas if area is not None]
 
 
+def _plan_types() -> tuple[type, ...]:
+    cufft = sys.modules.get("cupy.cuda.cufft")
+    return (cufft.Plan1d, cufft.PlanNd) if cufft else ()
+
+
 def drop_plans(lies_in_pool: Callable[[int], bool]) -> None:
     """Drop every thread's cached plans whose work areas lie there."""
     own = _own_cache()
@@ -70,10 +76,10 @@ def drop_plans(lies_in_pool: Callable[[int], bool]) -> None:
     def lies_there(plan: Any) -> bool:
         return any(lies_in_pool(area.ptr) for area in _work_areas(plan))
 
-    plans = (each for each in gc.get_objects() if type(each).__name__ in ("Plan1d", "PlanNd"))
+    plans = (plan for kind in _plan_types() for plan in instances(kind))
     if gc.get_freeze_count() and any(map(lies_there, plans)):
         gc.unfreeze()  # which could hide another thread's cache
-    for cache in {own, *(each for each in gc.get_objects() if type(each) is type(own))}:
+    for cache in {own, *instances(type(own))}:
         for key, node in list(cache):
             if lies_there(node.plan):
                 del cache[key]

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from ..._core import instances
 from ..._cuda import driver
 from ..._cuda.cupy import cupy, runtime
 from ..._device import captures
@@ -46,7 +47,7 @@ class CuPyPools:
     @cached_property
     def _has_older_graphs(self) -> bool:
         gc.unfreeze()  # which would hide them
-        return cupy.cuda.Graph in map(type, gc.get_objects())
+        return bool(instances(cupy.cuda.Graph))
 
     def empty(self, device: int) -> None:
         if self.cached_bytes(device):
@@ -64,7 +65,7 @@ def _graphs_may_use_cache() -> bool:
     with driver.relaxed():
         addresses = sorted(word for word in words if runtime.pointerGetAttributes(word).type > 1)
     unexplained, pointer_type = set(addresses), cupy.cuda.MemoryPointer
-    for found in gc.get_objects() if addresses else []:
+    for found in instances(pointer_type) if addresses else []:
         if type(found) is pointer_type and found.mem is not None:
             start, end = found.mem.ptr, found.mem.ptr + found.mem.size
             unexplained -= {*addresses[bisect_left(addresses, start) : bisect_left(addresses, end)]}

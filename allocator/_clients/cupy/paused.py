@@ -2,10 +2,10 @@
 each one has a class of its own, which raises."""
 
 import functools
-import gc
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from ..._core import instances
 from ..._cuda.cupy import cupy
 from ..._graphs import pausing
 from .. import torch_graphs
@@ -32,7 +32,7 @@ def drop_caches(is_pools: Callable[[int], bool]) -> None:
 def guard_arrays(name: str, is_pools: Callable[[int], bool], is_paused: bool) -> None:
     base = cupy.ndarray
     rerouting.start()  # A plain copy between two arrays asks neither of them anything.
-    for array in [each for each in gc.get_objects() if issubclass(type(each), base)]:
+    for array in instances(base):
         kind: Any = type(array)
         if issubclass(kind, _Paused) != is_paused and array.data and is_pools(array.data.mem.ptr):
             array.__class__ = _paused_class(kind, name) if is_paused else kind.__bases__[0]

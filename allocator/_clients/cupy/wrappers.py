@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import gc
 import os
 import time
 from collections.abc import Callable
 from typing import Any
 
 from ... import _core
+from ..._core import instances
 from ..._cuda.cupy import cupy
 from ..._device.device import get_device
 from ..._policy.release import PAUSE_AFTER_EXPORT
@@ -82,7 +82,7 @@ def _start() -> None:
     if extract := private.parts().extract_frames:
         _patches.append(_Patch(private.parts().line_profiler, extract.__name__, _without_ours))
     # CuPy keeps no list of the streams and hooks that exist already.
-    for found in gc.get_objects():
+    for found in *instances(stream), *instances(hook):
         if issubclass(type(found), stream):
             streams.adopt(found)
         elif issubclass(type(found), hook):
