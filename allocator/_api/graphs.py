@@ -14,7 +14,6 @@ from .._cuda.streams import capture_on, key_of
 from .._device import captures
 from .._device.captures import Capture
 from .._device.device import get_device
-from .._pools.graph_memory import GraphMemory
 from .installation import installed, warn_if_displaced
 from .named_pools import Pool, mempool
 
@@ -158,6 +157,5 @@ def _new_graph(stream: Any, pool: Pool | None) -> Graph:
         if capture is None:
             raise RuntimeError("the capture was invalidated as it began")
         if pool:
-            shared = pool._state.shared_graphs
-            shared.setdefault(device.index, GraphMemory(is_shared=True)).admit(capture)
+            pool._state.share_memory_with(capture)
         return Graph(capture)

@@ -1,11 +1,11 @@
 """cuda.core as a client, through a memory resource. Like its own, this one is stream-ordered."""
 
 import functools
-import gc
 from typing import Any
 
 from cuda import core
 
+from .._core import instances
 from .._pools.pool import Allocator
 from . import graph_builders
 from .cupy import error
@@ -44,7 +44,7 @@ class CachingMemoryResource(core.MemoryResource):  # type: ignore[misc]
 
 
 def check() -> None:
-    if any(type(each) is core.Device and each._memory_resource for each in gc.get_objects()):
+    if any(each._memory_resource for each in instances(core.Device)):
         raise RuntimeError(
             "it is too late to attach 'cuda.core', which has chosen a memory resource: call "
             "attach() before it allocates, or use `python -m allocator run --attach cuda.core`"

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .driver import OUT_OF_MEMORY, call, check, device_count, has_context, status_of
+from .driver import NOT_READY, OUT_OF_MEMORY, call, check, device_count, has_context, status_of
 from .libraries import bindings
 
-_NOT_READY, _TOO_MANY_PEERS = 600, 711
+_TOO_MANY_PEERS = 711
 _RETRY_SECONDS = 0, 0.001, 0.004, 0.016
 
 # The size of each mapping, by its device and its address
@@ -73,10 +73,10 @@ def _set_access(users: Iterable[int], address: int, size: int) -> None:
     grants = list(map(_description, users))
     (status,) = bindings.cuMemSetAccess(address, size, grants, len(grants))
     for seconds in _RETRY_SECONDS:
-        if status == _NOT_READY:
+        if status == NOT_READY:
             time.sleep(seconds)
             (status,) = bindings.cuMemSetAccess(address, size, grants, len(grants))
-    check(OUT_OF_MEMORY if status == _NOT_READY else status)
+    check(OUT_OF_MEMORY if status == NOT_READY else status)
 
 
 @functools.cache

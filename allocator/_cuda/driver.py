@@ -9,7 +9,7 @@ from typing import Any
 from .. import _core
 from .libraries import NoDeviceError, bindings, libcuda
 
-OUT_OF_MEMORY = 2
+OUT_OF_MEMORY, NOT_READY = 2, 600
 
 # In the order of `Driver` in csrc/runtime/driver.h
 _ENTRY_POINTS = (

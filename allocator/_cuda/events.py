@@ -2,13 +2,18 @@
 
 from collections import defaultdict
 
-from .driver import call, check
+from .driver import NOT_READY, call, check
 from .libraries import bindings
 from .streams import handle_of
 
 _DISABLE_TIMING = 2
-_NOT_READY = 600
 _spare: defaultdict[int, list[int]] = defaultdict(list)
+
+
+def is_done(event: int) -> bool:
+    (status,) = bindings.cuEventQuery(event)
+    check(0 if status == NOT_READY else status)
+    return not status
 
 
 class Event:
@@ -25,9 +30,7 @@ class Event:
         call(bindings.cuEventRecord, self._handle, handle_of(stream))
 
     def done(self) -> bool:
-        (status,) = bindings.cuEventQuery(self._handle)
-        check(0 if status == _NOT_READY else status)
-        return not status
+        return is_done(self._handle)
 
     def precede(self, stream: int) -> None:
         """Make the stream's later work wait for it."""

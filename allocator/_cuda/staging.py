@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 from .. import _core
 from .driver import call, relaxed
 from .libraries import bindings
+from .streams import new_non_blocking
 
 _BUFFER_BYTES = 8 << 20
-_NON_BLOCKING = 1
 
 # A device address, and the host's side
 Piece = tuple[int, memoryview]
@@ -23,7 +23,7 @@ _Batch = list[tuple[int, int, memoryview]]
 
 class _Buffer:
     def __init__(self) -> None:
-        self.stream = int(call(bindings.cuStreamCreate, _NON_BLOCKING))
+        self.stream = new_non_blocking()
         self.address = int(call(bindings.cuMemHostAlloc, _BUFFER_BYTES, 0))
         self.view = memoryview((ctypes.c_char * _BUFFER_BYTES).from_address(self.address)).cast("B")
 

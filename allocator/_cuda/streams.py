@@ -8,6 +8,7 @@ from .libraries import bindings
 
 LEGACY = 1
 PER_THREAD = 2
+_NON_BLOCKING = 1
 # Keys that no stream has, and the device of pinned memory, as in csrc/runtime/driver.h
 NO_STREAM, ANY_STREAM, HOST = 1, 2, -1
 
@@ -29,6 +30,10 @@ def key_of(handle: int) -> int:
 
 def handle_of(key: int) -> int:
     return PER_THREAD if key < 0 else key or LEGACY
+
+
+def new_non_blocking() -> int:
+    return int(call(bindings.cuStreamCreate, _NON_BLOCKING))
 
 
 def stream_id(handle: int) -> int:

@@ -9,17 +9,16 @@ from collections.abc import Iterable
 
 from .._cuda.driver import call
 from .._cuda.libraries import bindings
-from .._cuda.streams import handle_of
+from .._cuda.streams import handle_of, new_non_blocking
 from . import sanitizer
 from .damage import Change, Stretch, change_in
 
 _BUFFER_BYTES = 1 << 20
-_NON_BLOCKING = 1
 
 
 @functools.cache
 def _own_stream(device: int) -> int:
-    return int(call(bindings.cuStreamCreate, _NON_BLOCKING))
+    return new_non_blocking()
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from .. import _core
+from .._device.captures import Capture
 from .._device.device import Device
 from .._options import Options
 from .._stores.backings import RawAllocator
@@ -34,6 +35,10 @@ class PoolState:
         self.routes.share_streams = options.share_streams
         self.budgets: dict[int, Budget] = {}
         self.shared_graphs: dict[int, GraphMemory] = {}
+
+    def share_memory_with(self, capture: Capture) -> None:
+        """Make it one of the graphs that `pool=` has share."""
+        self.shared_graphs.setdefault(capture.device, GraphMemory(is_shared=True)).admit(capture)
 
     def require_open(self) -> None:
         if self.closed:

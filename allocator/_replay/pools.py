@@ -9,7 +9,6 @@ from .._clients.cupy.memory import cupys_errors
 from .._device import captures
 from .._device.device import get_device
 from .._pools import contexts
-from .._pools.graph_memory import GraphMemory
 from .._slow_path import lifetime
 from .trace import Step, Trace
 
@@ -114,9 +113,7 @@ class NamedPools(OnePool):
         device = get_device(stream.device_id)
         with device.lock:
             if step.shared and (capture := captures.on_stream(device.index, stream.ptr)):
-                state.shared_graphs.setdefault(device.index, GraphMemory(is_shared=True)).admit(
-                    capture
-                )
+                state.share_memory_with(capture)
 
 
 def is_ours(whole: Any) -> bool:

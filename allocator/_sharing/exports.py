@@ -13,9 +13,17 @@ from .. import _core
 from .._clients.cupy.streams import report_current
 from .._cuda import access, driver, virtual
 from .._cuda.cupy import runtime
-from .._cuda.events import Event
+from .._cuda.events import Event, is_done
 from .._cuda.libraries import bindings
-from .._cuda.streams import ANY_STREAM, NO_STREAM, PER_THREAD, Place, handle_of, key_of
+from .._cuda.streams import (
+    ANY_STREAM,
+    NO_STREAM,
+    PER_THREAD,
+    Place,
+    handle_of,
+    key_of,
+    new_non_blocking,
+)
 from .._device import waiting
 from .._device.device import get_device
 from .._pools import registry, shared
@@ -23,8 +31,6 @@ from .._pools.pool import Allocator, PoolState
 from . import messages
 
 _INTERPROCESS = 6  # with timing disabled, as it must be
-_NON_BLOCKING = 1
-_NOT_READY = 600
 # A process can have only some thousands of such events, so past this many the finished are reused.
 _EVENTS_KEPT = 256
 
@@ -97,7 +103,7 @@ class Export:
             if not event and [device for device, _ in streams] == [index]:
                 last = handle_of(streams.pop()[1])
             else:
-                last = int(driver.call(bindings.cuStreamCreate, _NON_BLOCKING))
+                last = new_non_blocking()
                 undo.callback(driver.call, bindings.cuStreamDestroy, last)
             if event:
                 driver.call(bindings.cuStreamWaitEvent, last, event, 0)
@@ -110,11 +116,10 @@ class Export:
         """Needs the device's lock."""
         if not self._event:
             return False
-        (status,) = bindings.cuEventQuery(self._event.handle)
-        driver.check(0 if status == _NOT_READY else status)
-        if not (status or self._is_awaited):
+        done = is_done(self._event.handle)
+        if done and not self._is_awaited:
             self._event = None
-        return bool(status)
+        return not done
 
     def require_memory(self) -> None:
         if not self.memory.ptr:

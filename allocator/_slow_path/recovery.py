@@ -119,8 +119,8 @@ def _await(
 
 def _make_room(request: Request, attempts: Attempts) -> _core.Block | None:
     device = request.device
+    attempt = partial(_attempt, request, attempts, waited=False)
     for _ in range(_WAITS):
-        attempt = partial(_attempt, request, attempts, waited=False)
         if deferred.quarantine and (block := deferred.quarantine.give_way(device, attempt)):
             return block
         attempts.capture_open = not waiting.outlast_captures(device, 0)
@@ -133,7 +133,7 @@ def _make_room(request: Request, attempts: Attempts) -> _core.Block | None:
                 if not waiting.outlast_captures(device, patience):
                     return _within_capture(request, attempts)
         with device.locked():
-            if block := _attempt(request, attempts, waited=False):
+            if block := attempt():
                 return block
             if device.capture_is_open():  # It has only just begun.
                 continue

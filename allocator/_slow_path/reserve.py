@@ -86,7 +86,7 @@ def _add(pool: DevicePool, size: int) -> None:
     pool.small_arrays_from = fit.segment, fit.offset + size
     pool.reserve_addresses = range(start := fit.segment.address + fit.offset, start + size)
     pool.core.set_reserve(start, size)
-    _core.log_note({"name": "reserve", "addr": fit.segment.address + fit.offset, "size": size})
+    _core.log_note({"name": "reserve", "addr": start, "size": size})
     if pool.closed:  # by another thread, meanwhile
         give_up(pool)
     if not pool.store.is_native:  # The backing's own work on it may still be queued.

@@ -65,7 +65,11 @@ def bind() -> None:
 def _stream_list_finder() -> Callable[[], object]:
     """CuPy keeps each thread's current streams in a list that only the collector can see."""
     holder_type = private.parts().stream_holder
-    candidates = [weakref.ref(found) for found in gc.get_objects() if type(found) is _thread._local]
+    candidates = [
+        weakref.ref(each)
+        for each in _core.instances(_thread._local)
+        if type(each) is _thread._local
+    ]
 
     def find() -> object:
         for candidate in candidates:

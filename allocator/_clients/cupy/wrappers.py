@@ -82,11 +82,10 @@ def _start() -> None:
     if extract := private.parts().extract_frames:
         _patches.append(_Patch(private.parts().line_profiler, extract.__name__, _without_ours))
     # CuPy keeps no list of the streams and hooks that exist already.
-    for found in *instances(stream), *instances(hook):
-        if issubclass(type(found), stream):
-            streams.adopt(found)
-        elif issubclass(type(found), hook):
-            _core.expect_hooks()
+    for found in instances(stream):
+        streams.adopt(found)
+    if instances(hook):
+        _core.expect_hooks()
 
 
 def _exported(array: Any) -> Any:

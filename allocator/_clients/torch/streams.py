@@ -5,7 +5,6 @@ one that the program has had is in every fence from then on. Any other stream is
 """
 
 import functools
-import gc
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -27,9 +26,8 @@ def watch() -> None:
         return _adopt(_new_stream(*arguments, **keywords))
 
     Stream.__new__ = staticmethod(new)
-    for found in gc.get_objects():  # Making one does not count as using CUDA.
-        if issubclass(type(found), Stream):
-            _adopt(found)
+    for found in _core.instances(Stream):  # Making one does not count as using CUDA.
+        _adopt(found)
 
 
 def _adopt(stream: Any) -> Any:
