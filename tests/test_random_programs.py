@@ -350,7 +350,7 @@ def run(program, examples):
 
 
 def test_no_program_sees_wrong_bytes_or_wrong_figures():
-    run(Program, int(os.environ.get("FUZZ_ROUNDS", "30")))
+    run(Program, int(os.environ.get("FUZZ_ROUNDS", "60")))
     assert Program.times_at_two_addresses
 
 

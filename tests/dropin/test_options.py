@@ -97,7 +97,7 @@ def test_random_text_is_read_or_refused_with_a_value_error():
     words = [*":=,; '\"%._-e\0\n\N{SUPERSCRIPT TWO}\N{ARABIC-INDIC DIGIT ONE}", "GiB", "b", "true"]
     words += ["0", "1", "80", "9" * 30, "9" * 5000, "e99", "none", "nan", "\ud800"]
     accepted = 0
-    for _ in range(int(os.environ.get("FUZZ_ROUNDS", "1500"))):
+    for _ in range(int(os.environ.get("FUZZ_ROUNDS", "5000"))):
         text = f"{rng.choice(names)}:{''.join(rng.choices(words, k=rng.randrange(5)))}"
         with contextlib.suppress(ValueError):
             options = Options(**parse_conf(text))
