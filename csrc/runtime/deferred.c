@@ -42,11 +42,11 @@ void deferred_lose(Deferred *deferred)
     }
 }
 
-void deferred_hold(Deferred *deferred, Stream *stream, Epoch until)
+static void add_hold(Queue *holds, Deferred *deferred, Stream *stream, Epoch until)
 {
     if (!deferred || (stream && stream->done >= until))
         return;
-    Hold *hold = stream ? vector_push(&stream->holds.all, sizeof *hold) : NULL;
+    Hold *hold = stream ? vector_push(&holds->all, sizeof *hold) : NULL;
     if (hold) {
         *hold = (Hold){deferred, until};
         deferred->holds++;
@@ -54,6 +54,16 @@ void deferred_hold(Deferred *deferred, Stream *stream, Epoch until)
     } else {
         deferred_lose(deferred);
     }
+}
+
+void deferred_hold(Deferred *deferred, Stream *stream, Epoch until)
+{
+    add_hold(stream ? &stream->holds : NULL, deferred, stream, until);
+}
+
+void deferred_guess(Deferred *deferred, Stream *stream, Epoch until)
+{
+    add_hold(&stream->guesses, deferred, stream, until);
 }
 
 bool deferred_let_go(Deferred *deferred)
@@ -65,13 +75,18 @@ bool deferred_let_go(Deferred *deferred)
     return block && core_return(block);
 }
 
+static void drop_finished(Queue *holds, const Stream *stream)
+{
+    while (queue_length(holds) && QUEUE_AT(Hold, *holds, 0)->until <= stream->done) {
+        deferred_let_go(QUEUE_AT(Hold, *holds, 0)->deferred);
+        queue_pop(holds, sizeof(Hold));
+    }
+}
+
 void deferred_catch_up(Stream *stream)
 {
-    while (queue_length(&stream->holds) &&
-           QUEUE_AT(Hold, stream->holds, 0)->until <= stream->done) {
-        deferred_let_go(QUEUE_AT(Hold, stream->holds, 0)->deferred);
-        queue_pop(&stream->holds, sizeof(Hold));
-    }
+    drop_finished(&stream->holds, stream);
+    drop_finished(&stream->guesses, stream);
 }
 
 void deferred_push(Deferred *deferred, Place place)

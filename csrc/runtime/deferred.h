@@ -41,6 +41,8 @@ Deferred *deferred_new(Block *);
 void deferred_hold(Deferred *, Stream *, Epoch until);
 void deferred_push(Deferred *, Place);
 
+/* A hold that `reuse_end_guesses` may end early. */
+void deferred_guess(Deferred *, Stream *, Epoch until);
 /* `PoolCore.salvage` finds a lost block again once that is safe. */
 void deferred_lose(Deferred *);
 

@@ -43,11 +43,6 @@ void stream_catch_up(Stream *stream)
         stream->used_from == HEAP_NEVER)
         stream->done = HEAP_NEVER;
     deferred_catch_up(stream);
-    while (queue_length(&stream->guesses) &&
-           QUEUE_AT(Hold, stream->guesses, 0)->until <= stream->done) {
-        deferred_let_go(QUEUE_AT(Hold, stream->guesses, 0)->deferred);
-        queue_pop(&stream->guesses, sizeof(Hold));
-    }
 }
 
 static void advance(Stream *stream, Epoch epoch)
@@ -341,9 +336,8 @@ void fence_run(Fence *fence)
         activate_recent(fence->device, RECENT_STREAMS, true);
     if (fence->scope == ASK_ALL && fence->own)
         stream_want(fence->own, heap.now); /* The caller may go on to wait for it. */
-    if (fence->scope <= ASK_LAST)
-        activate(fence->own);
     if (fence->scope <= ASK_LAST) {
+        activate(fence->own);
         visit(fence, fence->own, true);
     } else {
         visit_active(fence, false);

@@ -363,20 +363,6 @@ static bool hold_for_copies(Deferred *deferred, const Block *block)
     return any;
 }
 
-static void guess(Deferred *deferred, Stream *stream, Epoch until)
-{
-    if (!deferred || stream->done >= until)
-        return;
-    Hold *hold = vector_push(&stream->guesses.all, sizeof *hold);
-    if (hold) {
-        *hold = (Hold){deferred, until};
-        deferred->holds++;
-        stream_want(stream, until);
-    } else {
-        deferred_lose(deferred);
-    }
-}
-
 static bool end_guesses(Queue *guesses, const Account *account, uint64_t size)
 {
     size_t count = queue_length(guesses), kept = 0;
@@ -435,7 +421,7 @@ Deferred *reuse_defer(Block *block, const Thread *thread)
             deferred_hold(deferred, stream, until);
         else if (stream->permanent || thread_used(maker, stream, born) ||
                  thread_used(thread, stream, born))
-            guess(deferred, stream, until);
+            deferred_guess(deferred, stream, until);
     }
     return deferred;
 }
