@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import threading
 import time
@@ -21,6 +22,7 @@ from tests.internals import stalled_by_host
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 ROOT = Path(__file__).parents[1]
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 # Only the two ends of a block are stamped, so that a test can use gigabytes and touch little.
 _END = 512
 

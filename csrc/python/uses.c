@@ -38,7 +38,7 @@ static PyObject *scan(UsesObject *self, PyObject *arguments)
 }
 
 /* A graph has no lock. But while this thread holds the GIL, no other begins a call of CuPy's, and
- * one that is under way is soon over. */
+ * one that is under way is soon over. Without a GIL nothing keeps the capturing thread out. */
 static PyObject *scan_from_outside(UsesObject *self, PyObject *stream)
 {
 #ifdef Py_GIL_DISABLED

@@ -12,6 +12,7 @@ import pytest
 import allocator
 import allocator.sim
 from tests.support import (
+    FREE_THREADED,
     GiB,
     KiB,
     MiB,
@@ -25,6 +26,10 @@ from tests.support import (
     stamped,
     stats,
     synchronize,
+)
+
+needs_the_gil = pytest.mark.skipif(
+    FREE_THREADED, reason="only the GIL lets a thread read another's capture"
 )
 
 
@@ -105,7 +110,7 @@ def test_cupys_old_pool_is_kept_only_for_a_graph_that_uses_its_cache(dropped, ex
     assert on_a_gibibyte(code, False) == expected
 
 
-@pytest.mark.parametrize("made", ["before", "meanwhile"])
+@pytest.mark.parametrize("made", [pytest.param("before", marks=needs_the_gil), "meanwhile"])
 def test_another_thread_gets_the_memory_that_it_has_dropped(expandable, made):
     code = f"""
         from tests.internals import waiting
@@ -137,6 +142,32 @@ def test_another_thread_gets_the_memory_that_it_has_dropped(expandable, made):
     assert on_a_gibibyte(code, expandable) == "3 1"
 
 
+@pytest.mark.skipif(not FREE_THREADED, reason="needs free-threaded Python")
+def test_without_the_gil_an_older_array_comes_back_when_the_capture_ends(expandable):
+    code = """
+        from tests.internals import waiting
+        waiting.DURING_CAPTURE = 0.05
+        install()
+        stream, arrays = new_stream(), [stamped(4 * MiB, 1), empty(750 * MiB)]
+
+        def work():
+            arrays.clear()
+            with stream:
+                return stamped(700 * MiB, 3)
+
+        synchronize()
+        with allocator.capture(mode="global") as graph:
+            result = copy(arrays[0], empty(4 * MiB))
+            with pytest.raises(allocator.OutOfMemoryError, match="capture"):
+                in_thread(work)
+        served = in_thread(work)
+        graph.launch()
+        print(stamp_of(served, stream), stamp_of(result))
+    """
+    assert on_a_gibibyte(code, expandable) == "3 1"
+
+
+@needs_the_gil
 def test_another_threads_callbacks_run_beside_a_capture(expandable):
     code = """
         from tests.internals import waiting
