@@ -71,9 +71,23 @@ def _link_to(owner: str) -> _Link:
 class Claim:
     """The owner holds the array until this is dropped, or its process ends."""
 
-    def __init__(self, owner: str, key: bytes, ticket: bytes) -> None:
-        self._token, self._link = next(_serials), _link_to(owner)
-        self.ask("redeem", key, ticket)
+    def __init__(self, link: _Link) -> None:
+        self._token, self._link = next(_serials), link
+
+    @classmethod
+    def redeem(cls, owner: str, key: bytes, ticket: bytes) -> "Claim":
+        (claim := cls(_link_to(owner))).ask("redeem", key, ticket)
+        return claim
+
+    def copy(self) -> "Claim":
+        claim = Claim(self._link)
+        self._link.tell("copy", self._token, claim._token)
+        return claim
+
+    def drop(self) -> None:
+        token, self._token = self._token, 0
+        if token:
+            self._link.tell("drop", token)
 
     def ask(self, verb: str, *arguments: Any) -> tuple[Any, list[int]]:
         return self._link.ask(verb, self._token, *arguments)
@@ -81,7 +95,7 @@ class Claim:
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """At exit work may still be queued, so the owner is left to see the process end."""
         if hasattr(self, "_link") and not is_finalizing():
-            self._link.tell("drop", self._token)
+            self.drop()
 
 
 def _before_exit() -> None:

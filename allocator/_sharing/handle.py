@@ -82,7 +82,7 @@ class SharedArray:
             if self._owner == owner.name:
                 self._hold = owner.redeem(self._key, ticket) or (RuntimeError, owner.STALE)
             else:
-                self._hold = Claim(self._owner, self._key, ticket)
+                self._hold = Claim.redeem(self._owner, self._key, ticket)
         except (RuntimeError, OSError) as error:
             self._hold = type(error), str(error)
 

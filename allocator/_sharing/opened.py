@@ -1,5 +1,9 @@
 """The memory of an opened array. Once it is dropped, a thread waits for the streams that were used
-during its life, unmaps it, and only then lets go of the claim."""
+during its life and for the graphs that may use it, unmaps it, and only then lets go of the claim.
+
+No step waits for a destructor. Without the GIL, one runs only when the thread that made the object
+next wakes, and an idle reader would hold the owner's memory.
+"""
 
 import functools
 import sys
@@ -7,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -35,11 +39,20 @@ class _Use:
     opened_at: int
     dropped_at: int = 0
     is_exported: bool = False  # to a stream that no fence sees
+    graphs: set[int] = field(default_factory=set)  # the keys of their captures
+
+    def hold_for(self, capture: captures.Capture) -> None:
+        if capture.key not in self.graphs:
+            self.graphs.add(capture.key)
+            capture.on_gone.append(functools.partial(self.graphs.discard, capture.key))
+
+    @property
+    def is_in_a_graph(self) -> bool:
+        return any(not each.gone for each in filter(None, map(captures.known, self.graphs.copy())))
 
 
-_dropped: SimpleQueue[_Use | None] = SimpleQueue()
+_dropped: SimpleQueue[_Use] = SimpleQueue()
 _live: weakref.WeakValueDictionary[int, "ImportedMemory"] = weakref.WeakValueDictionary()
-_in_graphs: weakref.WeakValueDictionary[int, "ImportedMemory"] = weakref.WeakValueDictionary()
 # These may be current on threads that entered them before any switch was reported.
 _older_streams: list[weakref.ref[Any]] = []
 
@@ -55,11 +68,11 @@ class OwnMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc, name-defined]
 
 class ImportedMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc, name-defined]
     def __init__(self, claim: Claim, mapping: Import, size: int) -> None:
-        self._use = _Use(claim, mapping, _core.tick())
+        self._use = _Use(claim.copy(), mapping, _core.tick())
         super().__init__(mapping.address, size, None, mapping.device)
         _live[id(self)] = self
         for capture in captures.open_now():  # on other threads
-            _keep_for_graph(capture)
+            self._use.hold_for(capture)
 
     def _export(self, *_: Any) -> None:
         self._use.is_exported = True
@@ -99,10 +112,9 @@ def mark_older_work(index: int) -> None:
 
 def _keep_for_graph(capture: captures.Capture) -> None:
     """The scan of a graph finds only a pool's blocks, so it keeps all that is open."""
-    kept = [memory for reference in _live.valuerefs() if (memory := reference()) is not None]
-    _in_graphs.update({id(memory): memory for memory in kept})
-    _dropped.put(None)
-    capture.keep(*kept)
+    for reference in _live.valuerefs():
+        if (memory := reference()) is not None:
+            memory._use.hold_for(capture)
 
 
 def _release_for_ever() -> None:
@@ -110,9 +122,9 @@ def _release_for_ever() -> None:
     pause = _SHORTEST_PAUSE
     while True:
         pause = min(2 * pause, _LONGEST_PAUSE)
-        if _collect(uses, pause if uses or _in_graphs else None):
+        if _collect(uses, pause if uses else None):
             pause = _SHORTEST_PAUSE
-        for index in _devices_of(uses):
+        for index in {use.mapping.device for use in uses}:
             with suppress(RuntimeError):  # The program hears of a dead device from its own calls.
                 _release_passed(get_device(index), uses)
 
@@ -120,18 +132,13 @@ def _release_for_ever() -> None:
 def _collect(uses: list[_Use], timeout: float | None) -> bool:
     count = len(uses)
     with suppress(Empty):
-        uses += filter(None, [_dropped.get(timeout=timeout)])
-        uses += filter(None, [_dropped.get() for _ in range(_dropped.qsize())])
+        uses.append(_dropped.get(timeout=timeout))
+        uses += [_dropped.get() for _ in range(_dropped.qsize())]
     return len(uses) > count
 
 
-def _devices_of(uses: list[_Use]) -> set[int]:
-    kept = filter(None, (reference() for reference in _in_graphs.valuerefs()))
-    return {use.mapping.device for use in [*uses, *(memory._use for memory in kept)]}
-
-
 def _release_passed(device: Device, uses: list[_Use]) -> None:
-    here = [use for use in uses if use.mapping.device == device.index]
+    here = [use for use in uses if use.mapping.device == device.index and not use.is_in_a_graph]
     is_synced = any(use.is_exported for use in here) and waiting.synchronize(device)
     with device.locked():
         device.process_events()
@@ -142,6 +149,7 @@ def _release_passed(device: Device, uses: list[_Use]) -> None:
             if (is_synced or not use.is_exported) and has_passed(use.opened_at, use.dropped_at):
                 uses.remove(use)
                 use.mapping.undo.close()
+                use.claim.drop()
 
 
 @functools.cache

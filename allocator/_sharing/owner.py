@@ -5,7 +5,6 @@ ticket, which unpickling exchanges for a token.
 """
 
 import os
-import select
 import socket
 import threading
 import time
@@ -18,8 +17,9 @@ from .exports import Export
 STALE = "the handle is stale: its array was let go before the handle arrived, or it was closed"
 _RETRY_SECONDS = 0.05
 
-# Each with the reader that pickled it, if any
-_tickets: dict[bytes, tuple[Export, "_Reader | None"]] = {}
+# An export is stored bare. Without the GIL, a tuple would hold it until its maker's thread woke.
+_tickets: dict[bytes, Export] = {}
+_makers: dict[bytes, "_Reader"] = {}  # of the tickets that a reader pickled
 _sockets: set[socket.socket] = set()
 _lock = threading.Lock()
 name = ""  # of this process, once it listens
@@ -39,22 +39,37 @@ def start() -> str:
     return name
 
 
-def issue(export: Export, maker: "_Reader | None" = None) -> bytes:
-    _tickets[ticket := os.urandom(16)] = export, maker
+def issue(export: Export) -> bytes:
+    _tickets[ticket := os.urandom(16)] = export
     return ticket
+
+
+def _cancel(ticket: bytes) -> None:
+    _tickets.pop(ticket, None)
+    _makers.pop(ticket, None)
 
 
 def redeem(key: bytes, ticket: bytes) -> Export | None:
     """A ticket that was used already is good while something else holds the array."""
     export = exports.by_key.get(key)
-    _tickets.pop(ticket, None)
+    _cancel(ticket)
     return export
 
 
 def withdraw(export: Export) -> None:
-    for ticket, (held, _) in _tickets.copy().items():
+    for ticket, held in _tickets.copy().items():
         if held is export:
-            _tickets.pop(ticket, None)
+            _cancel(ticket)
+
+
+def _is_running(stat_file: int) -> bool:
+    """An open /proc/PID/stat stays with its process, like the pidfd that conda's Pythons lack."""
+    try:
+        fields = os.pread(stat_file, 4096, 0).rpartition(b")")[2].split()
+    except ProcessLookupError:
+        return False
+    state, threads = fields[0], int(fields[17])
+    return state not in b"ZX" or threads > 1
 
 
 class _Reader:
@@ -67,17 +82,16 @@ class _Reader:
         with ExitStack() as undo:
             process = None
             with suppress(OSError):  # It has gone already, or cannot be seen from here.
-                undo.callback(os.close, process := os.pidfd_open(pid))
+                undo.callback(os.close, process := os.open(f"/proc/{pid}/stat", os.O_RDONLY))
             with suppress(OSError):
                 while True:
                     self._answer(*messages.receive(self._link)[0])
-            if self._held and process is not None:
-                # A process's sockets close before its kernels have been stopped.
-                (ended := select.poll()).register(process)
-                ended.poll()
-        for ticket, (_, maker) in _tickets.copy().items():
+            # A process's sockets close before its kernels have been stopped.
+            while self._held and process is not None and _is_running(process):
+                time.sleep(_RETRY_SECONDS)
+        for ticket, maker in _makers.copy().items():
             if maker is self and not self._has_exited_normally:
-                _tickets.pop(ticket, None)
+                _cancel(ticket)
         self._held.clear()
 
     def _answer(self, serial: int, verb: str, token: int, *arguments: Any) -> None:
@@ -101,10 +115,13 @@ class _Reader:
             case "redeem":
                 if export := redeem(*arguments):
                     self._held[token] = export
+            case "copy":
+                self._held[arguments[0]] = self._held[token]
             case "drop":
                 self._held.pop(token, None)
             case "issue":
-                return issue(self._held[token], self)
+                _makers[ticket := issue(self._held[token])] = self
+                return ticket
             case "withdraw":
                 withdraw(self._held[token])
             case "describe":

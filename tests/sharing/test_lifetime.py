@@ -151,6 +151,15 @@ def test_a_killed_reader_holds_nothing(any_pool):
     assert is_let_go()
 
 
+def test_a_reader_that_has_hung_up_holds_it_until_it_is_dead_though_not_reaped(pool):
+    with Peer() as peer:
+        peer("y = handle.open()", handle=shared())
+        peer("handle._hold._link.socket.close()")
+        assert stays_held()
+        peer.process.kill()
+        assert is_let_go()
+
+
 def test_it_passes_through_a_process_that_exits_and_through_a_fork(pool, reader):
     with Peer("import os, pickle, time") as middle:
         code = """
