@@ -19,7 +19,7 @@ _HOST_SECONDS = 0.002
 
 
 class Application(NamedTuple):
-    run: Callable[[random.Random, int], float]  # given the source of its sizes, and its steps
+    run: Callable[[random.Random, int], float]  # takes a source of sizes and a step count
     steps: int
 
 
@@ -28,7 +28,7 @@ def _array(rng: random.Random, least_bytes: int, most_bytes: int) -> Any:
 
 
 def _relax(x: Any, times: int = 1) -> Any:
-    """Three kernels and three new arrays each time. It never forgets where it started."""
+    """Run three kernels, with three new arrays, each time. The result still depends on `x`."""
     for _ in range(times):
         x = (x + 0.001) * 0.9999 - 0.0005
     return x

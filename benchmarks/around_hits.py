@@ -48,7 +48,7 @@ def tasks(work: Step) -> Step:
 
 
 def request() -> None:
-    """A server's: a stream of its own, an array, work on it, and a wait for that."""
+    """Serve one request: make a stream and an array, queue work, and wait for it."""
     with new_stream() as stream:
         array = cupy.empty(REQUEST, "uint8")
         array.data.memset_async(0, 8)
@@ -105,7 +105,7 @@ CASES: dict[str, tuple[Callable[[], Step], int]] = {
 
 
 def measure(prepare: Callable[[], Step], count: int) -> Cost:
-    """From an empty cache and an idle device, so that no case inherits another's."""
+    """Time one case from an empty cache and an idle device, so that cases are independent."""
     cupy.cuda.runtime.deviceSynchronize()
     cupy.cuda.get_allocator().__self__.free_all_blocks()
     step, clock, times = prepare(), harness.own_clock(), []

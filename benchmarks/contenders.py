@@ -39,9 +39,9 @@ def _plugged_in(malloc: harness.Malloc, empty_cache: Callable[[], object]) -> It
 
 @contextmanager
 def _cupys_pool() -> Iterator[PeakBytes]:
-    """It gives nothing back until the device is full, so its peak is all that it asked for.
+    """CuPy's pool gives nothing back until the device is full, so its peak is all it asked for.
 
-    The others ask for whole pages. This one leaves the rounding to the driver, which gives an
+    The other pools ask for whole pages. CuPy's leaves the rounding to the driver, which gives an
     allocation over 1 MiB pages of its own and packs the smaller ones.
     """
     sizes: list[int] = []
@@ -61,7 +61,7 @@ def _cupys_pool() -> Iterator[PeakBytes]:
 
 @contextmanager
 def _cudas_pool() -> Iterator[PeakBytes]:
-    """Told to keep its cache. `MemoryAsyncPool` would add two queries to every allocation."""
+    """CUDA's pool, set to keep its cache. `MemoryAsyncPool` would add two queries to a request."""
     runtime = cupy.cuda.runtime
     pool, high = (
         runtime.deviceGetMemPool(runtime.getDevice()),
@@ -75,7 +75,7 @@ def _cudas_pool() -> Iterator[PeakBytes]:
 
 @contextmanager
 def _pytorchs_pool() -> Iterator[PeakBytes]:
-    """Through the functions behind `caching_allocator_alloc`, which adds microseconds of checks."""
+    """PyTorch's pool, bypassing `caching_allocator_alloc`, which adds microseconds of checks."""
     import torch
 
     torch.cuda.init()

@@ -1,6 +1,6 @@
 """Run the generated services and graph programs in debug mode, on a busy simulated device.
 
-One that is right on CuPy's pool must raise no alarm, read no wrong byte, and still fit.
+A program that is right on CuPy's pool must raise no alarm, read no wrong byte, and still fit.
 """
 
 import dataclasses

@@ -26,7 +26,7 @@ class Fit:
     mode: str
     constraint: str
     cupy_need: float
-    need: float  # Infinite if no size did.
+    need: float  # infinite if it completed at no size
     completes_at_bound: bool
 
     @property
@@ -52,7 +52,7 @@ def pool_factory(mode: str) -> engine.PoolFactory:
 
 
 def completes(program: Generated, mode: str, constraint: str, size: int) -> bool:
-    """`mode` is one of `MODES`, or "cupy"."""
+    """Whether the program completes within `size`. `mode` is one of `MODES`, or "cupy"."""
 
     make_pool = pool_factory(mode)
 
@@ -67,7 +67,7 @@ def completes(program: Generated, mode: str, constraint: str, size: int) -> bool
             program.run(limited_pool) if constraint == "limit" else program.run(make_pool, size)
         )
     finally:
-        gc.collect()  # The pool is in a cycle, and while it lasts it slows later ones.
+        gc.collect()  # The pool is in a reference cycle, and would slow later pools.
         gc.unfreeze()
     return outcome.failed_at_event is None
 
@@ -102,7 +102,7 @@ def need(program: Generated, mode: str, constraint: str = "device") -> float:
 
 
 def fits(program: Generated, mode: str = "default", constraint: str = "device") -> bool:
-    """The quick question, which takes one run of our pool: does it complete at the bound?"""
+    """Whether the program completes at the bound. This is quick, as it runs our pool only once."""
     return completes(program, mode, constraint, bound(need(program, "cupy", constraint)))
 
 
@@ -112,7 +112,7 @@ def compare(
     constraints: Iterable[str] = CONSTRAINTS,
     losers_only: bool = False,
 ) -> list[Fit]:
-    """With `losers_only`, one that completes at the bound is said to need it, without a search."""
+    """Find each program's need. With `losers_only`, skip the search where the bound is enough."""
     results = []
     for program in programs:
         for constraint in constraints:

@@ -48,7 +48,7 @@ def choose_device() -> bool:
 
 @contextmanager
 def installed(options: Mapping[str, Any] | None) -> Iterator[Any]:
-    """A fresh pool as CuPy's allocator: ours with those options, or with None CuPy's own."""
+    """Install a fresh pool: ours with `options`, or CuPy's own if they are None."""
     previous = cupy.cuda.get_allocator()
     pool = cupy.cuda.MemoryPool() if options is None else allocator.install(**options)
     cupy.cuda.set_allocator(pool.malloc)
@@ -63,7 +63,7 @@ def installed(options: Mapping[str, Any] | None) -> Iterator[Any]:
 
 
 def own_clock() -> Callable[[], float]:
-    """It stands still inside the simulator, whose work would hide both sides'."""
+    """Return a clock that leaves out the simulator's time, which would swamp the allocators'."""
     if not allocator.sim.current():
         return time.perf_counter
     from allocator.sim._libcuda import model_seconds
@@ -77,7 +77,7 @@ def driver_calls() -> int:
 
 
 def interleave(trials: Mapping[str, Trial], rounds: int) -> dict[str, float]:
-    """Each one's best time. Taking turns lets a noisy moment hit them all alike."""
+    """Return each trial's best time. The trials take turns, so that noise hits them all alike."""
     best = dict.fromkeys(trials, float("inf"))
     gc.collect()
     for _ in range(rounds):
@@ -91,7 +91,7 @@ def nanoseconds(seconds: float) -> str:
 
 
 def floor_malloc() -> Malloc | None:
-    """None where CuPy lacks what the floor is built from, or there is no compiler."""
+    """Build floor.c's allocator, or return None without a compiler or the CuPy internals for it."""
     from cupy_backends.cuda import stream
     from cupy_backends.cuda.api import runtime
 

@@ -21,7 +21,7 @@ _PAGE = 2 * MiB
 class Job:
     title: str
     run: Callable[[Any, int], float]  # given a pool and a size, the seconds for one operation
-    size: int  # the smaller of the two
+    size: int  # The job runs at this size and at ten times it.
     options: Mapping[str, Any] = field(default_factory=dict)
     runs_on_cupy: bool = True
 
@@ -31,7 +31,7 @@ class Job:
 
 
 def _each(count: int, operations: Callable[[], object]) -> float:
-    """Without the cycle collector, whose passes grow with the objects alive under any pool."""
+    """Time one of `count` operations. The collector is off, as its cost grows under any pool."""
     gc.disable()
     try:
         started = time.perf_counter()
@@ -80,7 +80,7 @@ def keep_graphs(pool: Any, count: int) -> float:
 
 
 def end_a_capture(pool: Any, count: int) -> float:
-    """Ending it is when its nodes are scanned. Each kernel reads one of up to 1,000 arrays."""
+    """Time a capture's end, which scans its nodes. Each kernel reads one of up to 1,000 arrays."""
     arrays = [cupy.empty(100, "float32") for _ in range(min(count, 1000))]
     cupy.negative(arrays[0], arrays[0])
     with cupy.cuda.Stream(non_blocking=True) as stream:
@@ -91,7 +91,7 @@ def end_a_capture(pool: Any, count: int) -> float:
 
 
 def _hole_size() -> int:
-    """As large as lets 5,000 fit the device, so that each holds a whole page of any size."""
+    """Return a size large enough to hold a whole page, as far as 5,000 still fit the device."""
     total = cupy.cuda.runtime.memGetInfo()[1]
     return min(max(total // 2**13 // _PAGE, 1) * _PAGE, 128 * MiB)
 

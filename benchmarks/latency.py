@@ -51,7 +51,7 @@ class Served(NamedTuple):
 
 
 def background_job() -> BackgroundJob:
-    """A kernel of one thread, which leaves the rest of the GPU to the requests."""
+    """Return a job whose kernel has one thread, leaving the rest of the GPU to the requests."""
     simulator = sim.current()
     spin = None if simulator else cupy.RawKernel(_SPIN, "spin")
 
@@ -126,7 +126,7 @@ def main() -> None:
     warm_up, timed = (400, 200) if arguments.quick else (20_000, 2000)
 
     job = background_job()
-    with harness.installed(None):  # Compiling and loading the kernels is no pool's doing.
+    with harness.installed(None):  # Compile and load the kernels before any pool is timed.
         job(cupy.cuda.Stream.null)
         request(cupy.cuda.Stream.null, MiB)
     cold, warm = [], []

@@ -51,11 +51,11 @@ _MEMORY_CALLS = ("cudaMalloc", "cuMemCreate", "cuMemMap", *_RELEASES)
 
 @dataclass
 class Result:
-    """The figures down to `smallest` are from cold."""
+    """One trace's figures on one pool. The fields down to `smallest` are from a cold start."""
 
     reserved: int
     driver_seconds: float
-    release_seconds: float | None = None  # which is part of `driver_seconds`
+    release_seconds: float | None = None  # included in `driver_seconds`
     device_calls: int | None = None
     calls: Counter[str] = field(default_factory=Counter)
     smallest: int | None = None
@@ -85,7 +85,7 @@ def first_pass(
 
 
 def completed(outcome: engine.Outcome) -> engine.Outcome:
-    """The peak of a pass that stopped early would pass for a good figure."""
+    """Raise if the pass stopped early, since its low peak would look like a good figure."""
     if outcome.error is not None:
         raise MemoryError(outcome.error)
     return outcome
@@ -105,7 +105,7 @@ def from_cold(trace: Trace, make_pool: engine.PoolFactory, smallest: bool, passe
 
 
 def with_work_queued(trace: Trace, make_pool: engine.PoolFactory, finishes: bool) -> Result:
-    """Every block is being filled when it is freed. Either a fence outlasts that work, or none."""
+    """Replay with a fill queued on each block. Unless `finishes`, the default stream is held."""
     with engine.replayer(trace, make_pool) as player, ExitStack() as stack:
         if not finishes:
             stack.enter_context(engine.simulator().hold(cupy.cuda.Stream.null))
@@ -114,7 +114,7 @@ def with_work_queued(trace: Trace, make_pool: engine.PoolFactory, finishes: bool
 
 @contextmanager
 def kept_busy(stream: Any, target: Any) -> Iterator[None]:
-    """One held fill does it: all that is queued later waits behind that."""
+    """Keep a stream busy with one held fill, behind which all its later work waits."""
     device = engine.simulator()
     with device.hold(stream):
         with stream:
@@ -131,7 +131,7 @@ def with_host_far_ahead(trace: Trace, make_pool: engine.PoolFactory) -> Result:
 
 
 def beside_busy_stream(trace: Trace, make_pool: engine.PoolFactory) -> Result:
-    """One pass beside it, and two more once it is idle, as the first begins with the surplus."""
+    """Replay beside a busy stream, then twice when idle: the first of those starts with surplus."""
     device = engine.simulator()
     target = cupy.cuda.MemoryPointer(cupy.cuda.Memory(1), 0)
     held_by_others = device.used_bytes
@@ -186,7 +186,7 @@ def measure(traces: list[Trace], options: argparse.Namespace) -> dict[str, list[
         if row in replays:
             for trace in traces:
                 results.setdefault(ROWS[row], []).append(replays[row](trace))
-                gc.collect()  # The pool is in a cycle, and while it lasts it slows later ones.
+                gc.collect()  # The pool is in a reference cycle, and would slow later pools.
             continue
         try:
             results[ROWS[row]] = pytorch(traces, row.endswith("expandable"), options)
@@ -231,7 +231,7 @@ def print_group(title: str, traces: list[Trace], results: dict[str, list[Result]
 
 
 def print_regimes(traces: list[Trace], results: dict[str, list[Result]]) -> None:
-    """CuPy's pool never asks how busy the device is."""
+    """Print the cold, steady and busy peaks. CuPy's pool ignores load, so its busy peak is cold."""
     rows = []
     for row, busy in ("default", "busy"), ("expandable", "expandable-busy"), ("cupy", "cupy"):
         if idle := results.get(ROWS[row]):

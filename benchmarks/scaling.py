@@ -49,7 +49,7 @@ def resident_bytes() -> int:
 
 
 def host_memory_over_time(operations: int) -> None:
-    """An operation is an allocation or a free."""
+    """Print the growth in resident memory over that many allocations and frees."""
     trial = speed.random_sizes(allocator.CachingPool().malloc)
     trials = operations // (2 * speed.CALLS)
     for _ in range(trials // 20):
@@ -93,7 +93,7 @@ def time_by_job_size(names: list[str], shrink: int, rounds: int) -> None:
         sizes = small, 10 * small
         row = [name, job.title, f"{sizes[0]:,} and {sizes[1]:,}"]
         for options in [job.options, None] if job.runs_on_cupy else [job.options]:
-            job.seconds(options, 2)  # What happens once in a process would flatter the ratio.
+            job.seconds(options, 2)  # Warm up, or one-time costs would flatter the ratio.
             trials = {str(size): partial(job.seconds, options, size) for size in sizes}
             row += figures(*interleave(trials, rounds).values())
         rows.append(row + ["-"] * 3 * (not job.runs_on_cupy))

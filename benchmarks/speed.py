@@ -110,7 +110,7 @@ PUBLIC_CASES = "one size", "a non-default stream"
 
 
 def warm_replay(trace: Trace, malloc: Malloc) -> Trial:
-    """A driver call counts as long as it took on an H200, and not as the simulator takes."""
+    """Time a replay, charging each driver call at an H200's latency instead of the simulator's."""
     own_clock, simulator = harness.own_clock(), allocator.sim.current()
 
     def clock() -> float:
@@ -152,7 +152,7 @@ def row(title: str, best: dict[str, float], peers: list[str]) -> list[str]:
 
 
 def print_public_path(rounds: int) -> None:
-    """It needs a process of its own, since the path is chosen once."""
+    """Time hits through CuPy's public interface, in a new process: the path is chosen only once."""
     binding._capsules = lambda: (None, None, None)
     devices.gpu_or_simulator("1TiB")
     for case in PUBLIC_CASES:

@@ -1,6 +1,6 @@
 """Time a hit and its free in PyTorch, attached and on its own allocator.
 
-A process has one allocator for good, so two take turns. It needs a CUDA build of PyTorch.
+A process cannot change its allocator, so two processes take turns. PyTorch must be a CUDA build.
 """
 
 import argparse

@@ -12,7 +12,7 @@ from . import harness, memory
 from .programs import SEEDS, generated
 from .workloads import MIB
 
-# For each mode: the constant, what it means, its unit, and the values to try
+# By `expandable`: a module, its constant, what that means, its unit, and the values to try
 SETTINGS = {
     False: (
         release,

@@ -56,7 +56,7 @@ class Program:
         return result
 
     def reduce(self, array: Array, size: float = 8) -> Array:
-        """A sum or a norm of an array, which stays alive."""
+        """A sum or a norm of an array. The array is not dropped."""
         result = self.new(size)
         self.drop(self.new(256 + array.size // 8192))
         return result

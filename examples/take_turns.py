@@ -6,7 +6,7 @@ import numpy
 import allocator
 
 MiB = 1 << 20
-allocator.install(limit=96 * MiB)  # It stands in for a small GPU.
+allocator.install(limit=96 * MiB)  # The limit stands in for a small GPU.
 
 
 class Model:

@@ -22,8 +22,8 @@ _current: Simulator | None = None
 def install(memory: int | str = "8GiB", devices: int = 1, strict: bool = False) -> Simulator:
     """Put `devices` simulated GPUs of `memory` each under CuPy, for the rest of the process.
 
-    By default they behave as an H200 was measured to. With `strict`, they do the harsher of that
-    and what CUDA's documentation allows.
+    By default they behave as an H200 did when measured. With `strict`, they follow the H200 or
+    CUDA's documentation, whichever is harsher.
     """
     global _current
     capacity = parse_bytes(memory, "memory")
@@ -31,7 +31,7 @@ def install(memory: int | str = "8GiB", devices: int = 1, strict: bool = False) 
         raise ValueError(f"devices must be a number from 1 to {_MAX_DEVICES}, not {devices!r}")
     _check_that_cuda_is_untouched()
 
-    # Not at the top: loading the native library is what displaces the real driver.
+    # This import is late because loading the native library displaces the real driver.
     from allocator.sim._install import take_over
 
     _current = Simulator(take_over(capacity, devices, bool(strict)))

@@ -112,7 +112,7 @@ class AddressSpace(Generic[_T]):
                     raise CudaError(Status.OUT_OF_MEMORY) from None
 
     def _unmap_empty_slabs(self) -> bool:
-        """The last resort, when the process is out of addresses."""
+        """Unmap empty slabs as a last resort, and return whether there were any."""
         empty = [slab for slab in self._slabs if not any(slab.owners.values())]
         for slab in empty:
             self._slabs.remove(slab)

@@ -25,7 +25,7 @@ class Capture:
     on_change: Callable[["Capture"], None]
     state: int = ACTIVE
     members: set[int] = field(default_factory=set)  # the handles of its streams
-    reached: set[Node] = field(default_factory=set)  # the nodes that were in their frontiers
+    reached: set[Node] = field(default_factory=set)  # nodes that have been in a stream's frontier
 
     @property
     def is_broken(self) -> bool:
@@ -37,7 +37,7 @@ class Capture:
 
 
 def break_captures(captures: Iterable[Capture], status: Status) -> NoReturn:
-    """Fail a call, and with it the captures that it offended."""
+    """Invalidate the captures, and fail the current call with `status`."""
     for capture in captures:
         if capture.state == ACTIVE:
             capture.state = INVALIDATED
@@ -77,6 +77,6 @@ class CaptureRules:
             break_captures(offended, Status.STREAM_CAPTURE_UNSUPPORTED)
 
     def doubtful_call(self) -> None:
-        """A call that hardware allows but NVIDIA does not list as safe. Strict mode refuses it."""
+        """In strict mode, treat as unsafe a call that hardware allows but NVIDIA does not list."""
         if self.open and self._monitor.strict:
             self.unsafe_call()

@@ -56,7 +56,7 @@ class Capturing:
         self._mirror(capture)
 
     def leave(self, stream: Stream, capture: Capture) -> None:
-        """The stream is being destroyed. If it is the origin, the capture is lost."""
+        """Remove a stream that is being destroyed. If it is the origin, the capture is lost."""
         if capture.origin == stream.handle:
             self._close(capture)
             self._graphs.discard(capture.graph)
@@ -97,7 +97,7 @@ class Capturing:
         raise CudaError(Status.STREAM_CAPTURE_UNJOINED)
 
     def capture_of(self, handle: int) -> Capture | None:
-        """Asking is harmless: even where it fails, the capture survives."""
+        """Return the stream's capture, if any. A failed query does not invalidate a capture."""
         stream = self._table.resolve(handle)
         if stream.is_legacy:
             require(not self.blocking(stream.lane.context), Status.STREAM_CAPTURE_IMPLICIT)

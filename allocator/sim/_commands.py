@@ -52,7 +52,7 @@ class Commands:
     def _peer_copy(
         self, dst: int, dst_device: int, src: int, src_device: int, size: int
     ) -> Work | None:
-        """Each end is touched by its own device, so neither needs access to the other."""
+        """Describe a peer copy. Each device touches only its own end, so needs no peer access."""
         writer, reader = map(self._contexts.device, (dst_device, src_device))
         writer.held_by_runtime = reader.held_by_runtime = True
         if size == 0:
@@ -64,14 +64,14 @@ class Commands:
         return self._scheduler.describe("a copy", partial(self._move, copy, src), spans, copy)
 
     def _move(self, copy: Copy, source: int) -> None:
-        """`source` is where the bytes are now, which differs if they were staged."""
+        """Carry out a copy, reading from `source`, which is `copy.src` or a staging buffer."""
         for row in range(copy.height):
             dst, src = copy.dst + row * copy.dst_pitch, source + row * copy.src_pitch
             _libcuda.copy(dst, src, copy.width)
             self._map.computed.copy(dst, src, copy.width, copy.dst_kind in _HOST)
 
     def _needs_peer_copy(self, dst: int, src: int) -> bool:
-        """A plain copy takes only cudaMalloc's memory between devices without peer access."""
+        """Between devices without peer access, a plain copy accepts only cudaMalloc's memory."""
         to, source = self._map.find(dst), self._map.find(src)
         if not to or not source or to.device.can_access(source.device):
             return False
@@ -158,10 +158,10 @@ class Commands:
         stream: int,
         outputs: list[Span] | None = None,
     ) -> None:
-        """Nothing is computed, but the kernel takes its turn and its memory must be there.
+        """Queue a kernel that computes nothing, but faults if its memory is gone when it runs.
 
-        That is `arrays`, and whatever the words of the `untyped` arguments point at. It would have
-        written the `outputs`, or else all of that.
+        Its memory is `arrays`, and whatever the words of the `untyped` arguments point at.
+        `outputs` is the part that it would have written, by default all of it.
         """
         target = self._streams.use_for_launch(stream)
         require(target.lane.context is self._contexts.current(), Status.INVALID_HANDLE)
@@ -177,7 +177,7 @@ class Commands:
         self._streams.submit(self._streams.use_for_launch(stream), work)
 
     def wait_for_value(self, stream: int, address: int, value: int, flags: int) -> None:
-        """The stream goes on once a word of pinned memory has reached the value."""
+        """Block the stream until a word of pinned memory reaches `value`."""
         target = self._streams.use_for_launch(stream)
         require(address % 4 == 0 and self._map.kind(address) is not Kind.PAGEABLE)
         if flags or target.capture or self._map.kind(address) is not Kind.PINNED:

@@ -11,10 +11,10 @@ _CONSTANT = re.compile(r"[^*]*\bconst\b")
 
 
 class Computed:
-    """A set of addresses."""
+    """The address ranges that hold results of kernels."""
 
     def __init__(self) -> None:
-        self._edges: list[int] = []  # where its ranges start and end, by turns
+        self._edges: list[int] = []  # sorted, with starts and ends alternating
 
     def add(self, spans: Iterable[tuple[int, int, int, object]]) -> None:
         for address, size, _, _ in spans:
@@ -45,7 +45,7 @@ class Computed:
 
 
 def constant_parameters(source: str, kernel: str) -> frozenset[int]:
-    """The positions of those that the kernel's source declares it will not write through."""
+    """Return the positions of the parameters that the kernel's source declares const."""
     name = re.escape(kernel.partition("<")[0])
     if not (found := re.search(rf"\bvoid\s+{name}\s*\(([^)]*)\)", source)):
         return frozenset()

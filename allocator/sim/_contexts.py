@@ -16,13 +16,13 @@ _HANDLE_STEP = 0x100
 
 @dataclass(eq=False, slots=True)
 class Context:
-    """Streams and events belong to one. The contexts of a device share its memory."""
+    """A CUDA context, which owns streams and events. A device's contexts share its memory."""
 
     handle: int
     device: Device
     is_primary: bool
     destroyed: bool = False
-    legacy_stream: int = 0  # its handle
+    legacy_stream: int = 0  # a handle
 
 
 @dataclass(eq=False, slots=True)
@@ -31,11 +31,11 @@ class Thread:
     contexts: list[Context] = field(default_factory=list)  # a stack; the last is current
     capture_mode: int = 0
     own_streams: dict[Context, int] = field(default_factory=dict)  # per-thread default streams
-    callback: str | None = None  # what it is running, if that forbids CUDA calls
+    callback: str | None = None  # names the running callback, in which CUDA calls are forbidden
     prepared_devices: set[int] = field(default_factory=set)  # on which CuPy has launched kernels
 
     def update_mirror(self) -> None:
-        """Only the thread itself may call this."""
+        """Copy this state to C's thread-local mirror. Only the thread itself may call this."""
         if self.contexts:
             context = self.contexts[-1]
             streams = context.legacy_stream, self.own_streams.get(context, 0)
@@ -85,7 +85,7 @@ class Contexts:
     # The runtime's view
 
     def bind(self, thread: Thread) -> None:
-        """Most runtime calls begin so: a thread that never chose a device gets device 0."""
+        """Give a thread with no context that of device 0, as most runtime calls do first."""
         if not thread.contexts:
             thread.contexts.append(self.primary[0])
             thread.update_mirror()
@@ -130,7 +130,7 @@ class Contexts:
         return context
 
     def remove(self, context: Context) -> None:
-        """It stays current on other threads, whose calls then fail."""
+        """Destroy a context. It stays current on other threads, whose calls then fail."""
         del self._by_handle[context.handle]
         context.destroyed = True
         if self.get_current() == context.handle:

@@ -22,8 +22,10 @@ class ArgumentReader:
     def sort(
         self, arguments: Sequence[Any], packed: list[bytes], constant: frozenset[int]
     ) -> tuple[list[Span], list[bytes], list[Span]]:
-        """The arrays' extents, the bytes of the arguments that may hold other pointers, and what
-        the kernel may write. A bare pointer stands for its first byte."""
+        """Return the arrays' spans, the arguments that may hide pointers, and the writable spans.
+
+        A bare pointer's span is its first byte. Indexers in `packed` get their index zeroed.
+        """
         arrays, untyped, outputs = [], [], []
         for index, argument in enumerate(arguments):
             if isinstance(argument, self._ndarray):
@@ -64,7 +66,7 @@ class ArgumentReader:
 
 
 def _extent(array: Any) -> Span:
-    """From an array's lowest byte to its highest."""
+    """Return the span from an array's lowest byte to its highest."""
     if array._c_contiguous:
         return Span(array.data.ptr, array.nbytes, READ)
     reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]

@@ -1,4 +1,4 @@
-"""Devices: what they are, and how full."""
+"""Simulated devices: their attributes, peer connections and memory use."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -81,7 +81,7 @@ class Device(Usage):
     index: int
     capacity: int
     total: Usage = field(repr=False)  # of all devices together
-    # What its attributes report. Asking for a feature that is off gives NOT_SUPPORTED.
+    # Features that the attributes report. Asking for a feature that is off gives NOT_SUPPORTED.
     supports_oversubscription: bool = True
     supports_vmm: bool = True
     supports_posix_fd: bool = True
@@ -91,11 +91,12 @@ class Device(Usage):
     permits_posix_fd: bool = True
     permits_fabric: bool = True
     permits_rdma: bool = True
-    permits_rdma_access: bool = True  # the same for cuMemSetAccess on RDMA-capable memory
+    permits_rdma_access: bool = True  # whether cuMemSetAccess accepts RDMA-capable memory
     supports_peer_access: bool = True
     max_peers: int | None = None  # eight, on hardware without an NVSwitch
     recommended_granularity: int = 2 << 20
-    legacy_query_covers_others: bool = True  # CUDA does not promise it
+    # Whether a query of the legacy stream covers blocking streams, which CUDA does not promise.
+    legacy_query_covers_others: bool = True
     # The primary context lives while the runtime or a caller of the driver holds it.
     held_by_runtime: bool = field(default=False, repr=False)
     retains: int = field(default=0, repr=False)
@@ -121,7 +122,7 @@ class Device(Usage):
         return other is self or (self.supports_peer_access and other.supports_peer_access)
 
     def require_room_for(self, others: "set[Device]") -> None:
-        """Raise unless it can be connected to all of them at once."""
+        """Raise if connecting this device to `others` would give any device too many peers."""
         for device, new in (self, others), *((other, {self}) for other in others):
             peers = {*+device.connections, *(each.index for each in new)} - {device.index}
             fits = device.max_peers is None or len(peers) <= device.max_peers

@@ -10,7 +10,7 @@ class SimulatorError(RuntimeError):
 
 
 class Status(IntEnum):
-    """The driver's names. The runtime uses the same numbers."""
+    """CUDA's status codes, by the driver's names. The runtime uses the same numbers."""
 
     SUCCESS = 0
     INVALID_VALUE = 1

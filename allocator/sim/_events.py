@@ -111,7 +111,7 @@ class Events:
         self._scheduler.wait([found.operation])
 
     def elapsed_time(self, start: int, end: int) -> float:
-        """Host milliseconds between the moments at which the two were seen to complete."""
+        """Return the host's milliseconds between seeing one event complete and the other."""
         return 1000 * (self._completed_at(end) - self._completed_at(start))
 
     def make_stream_wait(self, stream: int, event: int, flags: int = 0) -> None:
@@ -136,7 +136,7 @@ class Events:
             break_captures([capture], Status.STREAM_CAPTURE_IMPLICIT)
         if waiter.capture is None:
             self._capturing.join(waiter, capture)
-            # The marker makes even a fork that does nothing rejoin.
+            # The marker obliges even a fork that does no work to rejoin the origin.
             self._capturing.add_node(waiter, capture, Node(MARKER, event.frontier, is_fork=True))
         elif waiter.capture is capture:
             waiter.frontier |= event.frontier

@@ -29,7 +29,7 @@ class Launch(NamedTuple):
     function: KernelFunction
     shape: Sequence[int]  # the grid, the block and the shared memory
     arguments: list[bytes]
-    buffer: bytes | None = None  # all of them together, if they came through `extra`
+    buffer: bytes | None = None  # the packed arguments, if they came through `extra`
 
 
 class Functions:
@@ -56,7 +56,7 @@ class Functions:
         return self._monitor.look_up(self._known, handle, "kernel")
 
     def parameter(self, handle: int, index: int, is_library_kernel: bool) -> tuple[int, int]:
-        """Its offset and size."""
+        """Return the offset and size of a kernel's parameter."""
         require(handle, Status.INVALID_HANDLE)
         function = self.resolve(handle)
         require(function.is_library_kernel == is_library_kernel, Status.INVALID_HANDLE)
@@ -82,7 +82,7 @@ def read_launch(
 
 
 def words_in(arguments: Iterable[bytes]) -> list[int]:
-    """Each aligned 8-byte word, since any of them may be a pointer."""
+    """Return each aligned 8-byte word of the arguments, since any may be a pointer."""
     whole = b"".join(argument[: len(argument) // _WORD * _WORD] for argument in arguments)
     return memoryview(whole).cast("Q").tolist()
 

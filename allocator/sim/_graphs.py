@@ -42,7 +42,7 @@ class Graphs:
         return graph
 
     def resolve(self, handle: int) -> Graph:
-        """A capture's graph can be read and extended, until the capture breaks."""
+        """Look up a graph. That of an open capture is usable until the capture is invalidated."""
         graph = self._monitor.look_up(self._graphs, handle, "graph")
         if any(capture.graph is graph and capture.is_broken for capture in self._rules.open):
             raise CudaError(Status.STREAM_CAPTURE_INVALIDATED)

@@ -1,7 +1,7 @@
 """Putting the model in the place of CUDA.
 
-CuPy links the CUDA runtime statically, but its other modules reach CUDA only through a few,
-whose C functions they fetch from capsules when they are imported. So those are redirected first.
+CuPy links the CUDA runtime statically, but only a few of its modules call CUDA. The rest fetch
+those modules' C functions from capsules on import, so the capsules are redirected first.
 """
 
 import os
@@ -47,8 +47,8 @@ def take_over(capacity: int, devices: int, strict: bool) -> Machine:
     version = driver.get_build_version()
     machine = Machine(capacity, devices, strict, max(version, _OLDEST_DRIVER))
 
-    # CuPy's own copy of the runtime still words its errors. Let it look for a driver now and give
-    # up for good, rather than start the simulated one at some later failure.
+    # CuPy still asks its own copy of the runtime for error messages. Make that copy look for a
+    # driver now and give up for good, so that it cannot start the simulated one at a later error.
     runtime.CUDARuntimeError(1)
 
     functions = runtime_functions(machine, runtime, version)
@@ -112,7 +112,7 @@ def _function_names(module: ModuleType) -> list[str]:
 
 
 def _refuse_cub(cub: object) -> None:
-    """It is built into CuPy, with a runtime of its own that could launch nothing."""
+    """Make CUB's functions raise: CuPy builds it with its own runtime, which cannot launch."""
     if isinstance(cub, ModuleType):
         for name in _function_names(cub):
             setattr(cub, name, refusal(f"cub.{name}"))

@@ -1,5 +1,8 @@
-"""Interprocess events. Work runs only when something waits for it, so a process that waits asks the
-one that recorded, where a thread runs what has been asked for."""
+"""Interprocess events.
+
+Work runs only when something waits for it. So a waiting process sets a flag in the ledger of the
+process that recorded the event, where a thread polls those flags and runs the work.
+"""
 
 from _thread import start_new_thread
 from dataclasses import dataclass
@@ -14,8 +17,8 @@ from allocator.sim._ledger import PROGRESS, Ledger, Reference
 from allocator.sim._monitor import Monitor
 from allocator.sim._work import Lane, Operation, Scheduler, Work
 
-# An event's record is the tag, and a reference to the progress of its last recording. That is two
-# bytes, which say whether it has finished and whether another process waits for it.
+# An event's record is the tag, and a reference to the progress of its last recording. Progress is
+# two bytes: whether the work has finished, and whether another process waits for it.
 _TAG = b"event\0\0\0"
 _NOTHING = Reference(0, 0, 0, 0)
 _YES = b"\1"
@@ -66,7 +69,7 @@ class IpcEvents:
     def latest(
         self, event: SharedEvent, context: Context, known: Operation | None
     ) -> Operation | None:
-        """What stands in this process for the last recording, whichever process made it."""
+        """Return a local operation for the event's last recording, whichever process made it."""
         recording = self._read(event)
         if recording == event.recording:
             return known
@@ -91,7 +94,7 @@ class IpcEvents:
 
     def _ask(self, ledger: Ledger, offset: int) -> bool:
         ledger.write(offset + 1, _YES)
-        has_died = ledger.has_died  # first, since it may finish and then exit
+        has_died = ledger.has_died  # Read this first: the process may finish and then exit.
         if ledger.read(offset, 1) == _YES:
             return True
         if has_died:

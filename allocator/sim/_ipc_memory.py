@@ -124,7 +124,7 @@ class IpcMemory:
         return region.address
 
     def close(self, ptr: int) -> None:
-        """The last close is taken to behave as cudaFree does."""
+        """Close an imported allocation. The last close is assumed to behave like cudaFree."""
         if not (opened := self._by_address.get(ptr)):
             raise CudaError(Status.INVALID_VALUE)
         self._rules.unsafe_call()

@@ -140,7 +140,7 @@ def skip_compilation(cupy: ModuleType) -> None:
 
 
 def _settle_header_search(cupy: ModuleType) -> None:
-    """CuPy 14 asks once where the toolkit's headers are. Have it ask now, and get an answer."""
+    """CuPy 14 looks for the toolkit's headers once. Make it look now, and give it a dummy path."""
     if int(cupy.__version__.split(".")[0]) < 14:
         return
     finder: Any = import_module("cuda.pathfinder")

@@ -40,7 +40,7 @@ def seconds(call: str, size: int = 0) -> float:
 
 
 def _interpolate(times: tuple[int, ...], size: int) -> float:
-    """Flat below the smallest size, and along the last slope above the largest."""
+    """Interpolate linearly. The time is flat below the smallest size, and extrapolated above."""
     if size <= _SIZES[0]:
         return times[0]
     upper = min(bisect_left(_SIZES, size), len(_SIZES) - 1)

@@ -1,8 +1,8 @@
-"""One sparse file for each process that shares, through which the others see its memory and events.
+"""The ledger: a process's sparse file, through which others see its exported memory and events.
 
 An exported allocation lies at the offset that is its address. Above all addresses are the records
-of exports, and the progress of recorded events. File locks say who lives and who has what open,
-since they go with their process however it ends.
+of exports, and the progress of recorded events. File locks show which processes are alive and what
+they have open, since a lock is released however its process ends.
 """
 
 import fcntl
@@ -98,7 +98,7 @@ def own() -> Ledger:
 
 
 def find(reference: Reference) -> Ledger:
-    """Raises unless its process is alive."""
+    """Return the ledger that `reference` points into. Raise unless its process is alive."""
     if not (ledger := _open.get(reference.nonce)):
         try:
             path = f"/proc/{reference.pid}/fd/{reference.descriptor}"

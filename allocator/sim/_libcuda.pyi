@@ -18,7 +18,7 @@ def nap() -> None:
     """Sleep for a moment without the lock."""
 
 def model_seconds() -> float:
-    """For how long the lock has been held in all. No thread may be holding it."""
+    """The total time for which the lock has been held. Valid only while no thread holds it."""
 
 def drop_later(value: object, /) -> None:
     """Keep a reference until the lock is released, so that no destructor runs under it."""
@@ -67,4 +67,4 @@ def punch_hole(file: int, offset: int, size: int, /) -> bool:
 def fill(address: int, value: int, size: int, /) -> None: ...
 def copy(destination: int, source: int, size: int, /) -> None: ...
 def gather(pointers: int, sizes: tuple[int, ...], /) -> list[bytes]:
-    """What each of an array of pointers points at. A null one gives zeros."""
+    """Read the bytes behind each of an array of pointers. A null pointer gives zeros."""

@@ -59,7 +59,7 @@ class Machine:
         return context.handle
 
     def destroy_context(self, handle: int) -> None:
-        """Its work finishes first. Its streams, events and allocations go with it."""
+        """Wait for a context's work, then destroy it with its streams, events and allocations."""
         require(handle)
         context = self.contexts.resolve(handle)
         require(not context.is_primary, Status.INVALID_CONTEXT)

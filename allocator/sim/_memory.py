@@ -40,7 +40,7 @@ class Memory:
         self._scheduler = scheduler
         self._rules = rules
         self._map = memory_map
-        self._owners: dict[Region, Context] = {}  # of what was not allocated in a primary context
+        self._owners: dict[Region, Context] = {}  # only for contexts that are not primary
 
     def malloc(self, size: int) -> int:
         return self._allocate(size, Kind.DEVICE)
@@ -78,7 +78,7 @@ class Memory:
             self._release(region)
 
     def check_removal(self, verb: str, region: Region) -> None:
-        """In strict mode, object to what a free or an unmap has just done."""
+        """In strict mode, forbid a free or unmap with work still queued, or during a capture."""
         if not self._monitor.strict or is_finalizing():  # at exit, queued work no longer matters
             return
         if region.pending:
@@ -129,7 +129,7 @@ class Memory:
         charge = _footprint(size) if kind is Kind.DEVICE else 0
         require(not charge or device.used_bytes + charge <= device.capacity, Status.OUT_OF_MEMORY)
         address = self._map.allocations.take(slot_size(size))
-        # The host writes to the other kinds unseen.
+        # The host can write pinned and managed memory unseen, so those count as written.
         region = Region(address, size, kind, device, written=kind is not Kind.DEVICE)
         self._map.allocations.assign(address, region)
         if not context.is_primary:
@@ -151,7 +151,7 @@ class Memory:
         return region
 
     def _release(self, region: Region) -> None:
-        require(not region.freed)  # by another thread, while this one waited
+        require(not region.freed)  # Another thread may have freed it while this one waited.
         region.freed = True
         self._owners.pop(region, None)
         self._map.allocations.give_back(region.address)

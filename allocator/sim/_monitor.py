@@ -9,7 +9,7 @@ from allocator.sim._errors import STICKY, CudaError, SimulatorError, Status
 
 _T = TypeVar("_T")
 
-# Questions that C answers when it can. Counting only some would mislead, so none are counted.
+# C answers these calls from its mirror when it can. A partial count would mislead, so none is kept.
 MIRRORED = frozenset(
     {
         "cudaGetDevice",
@@ -46,7 +46,7 @@ class Monitor:
         self._update_mirror()
 
     def admit(self, name: str) -> None:
-        """Count a call, and fail it if it is not to happen."""
+        """Count a call, and fail it in a forked child or if a failure was injected."""
         if _libcuda.forked_after_start():
             self.calls[name] += 1
             raise CudaError(Status.NOT_INITIALIZED)

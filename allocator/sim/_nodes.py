@@ -10,7 +10,7 @@ from allocator.sim._functions import Launch
 from allocator.sim._user_objects import References
 from allocator.sim._work import Copy, Fill, HostCall, Operation, Work
 
-# Gives what else a node must wait for, at launch.
+# Called at launch, it returns the work outside the graph that a node must wait for.
 External = Callable[[], Operation | None]
 
 
@@ -43,7 +43,7 @@ class Node:
     handle: int = 0
     graph: int = 0
     has_dependents: bool = False
-    c_arguments: object = None  # a kernel's, as C reads them; made on demand
+    c_arguments: object = None  # a kernel's arguments in C's layout, made on demand
 
     @property
     def type(self) -> NodeType:

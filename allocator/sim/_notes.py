@@ -14,7 +14,7 @@ notes: list[str] = []
 
 
 def note(text: str) -> bool:
-    """Returns whether it is new."""
+    """Record a note once, and return whether it is new."""
     if new := text not in notes:
         notes.append(text)
     return new

@@ -26,7 +26,7 @@ _SAMPLING = "cupy.random._generator"
 
 
 class ReadBack(threading.local):
-    """Knows the calling thread's last kernel."""
+    """Remembers each thread's last kernel, to fill in a scalar that is read from its output."""
 
     _kernel = ""
     _output: Callable[[], object] | None = None

@@ -36,7 +36,7 @@ class Span(NamedTuple):
     address: int
     size: int
     access: int
-    device: Device | None = None  # which touches them, if not the stream's
+    device: Device | None = None  # the device that touches them, if not the stream's
 
 
 @dataclass(eq=False, slots=True)
@@ -51,7 +51,7 @@ class Region:
     written: bool = False
     freed: bool = False
     is_imported: bool = False
-    file: int = -1  # which holds it, from `offset` on, if other processes can see it
+    file: int = -1  # If other processes can see the region, this file holds it from `offset` on.
     offset: int = 0
 
     def __str__(self) -> str:
@@ -69,7 +69,7 @@ class Region:
             _libcuda.fill(address, 0, size)
 
     def spoil(self) -> None:
-        """Fill with junk; only the ends of a big block, which must not cost real memory."""
+        """Fill with junk, but only the ends of a big block, so that it costs no real memory."""
         size = min(self.size, _JUNK_BYTES)
         _libcuda.fill(self.address, _JUNK, size)
         _libcuda.fill(self.address + self.size - size, _JUNK, size)
@@ -90,7 +90,7 @@ class Physical:
     retains: int = 1  # how many times the handle has yet to be released
     addresses: set[int] = field(default_factory=set)  # where it is mapped
     fresh: bool = True
-    has_own_file: bool = False  # as it has once it is exported
+    has_own_file: bool = False  # true once it is exported or imported
     is_imported: bool = False
 
 
@@ -133,7 +133,7 @@ class MemoryMap:
         # CUDA promises 256-byte alignment, so strict mode gives exactly that.
         self.allocations: AddressSpace[Region] = AddressSpace(True, skew=256 if strict else 0)
         self.reservations: AddressSpace[Reservation] = AddressSpace(False, GRANULARITY)
-        self.registered: dict[int, Region] = {}  # the caller's own memory, pinned in place
+        self.registered: dict[int, Region] = {}  # host memory pinned by cudaHostRegister
         self.computed = Computed()
 
     def find(self, address: int) -> Region | None:
@@ -172,7 +172,7 @@ class MemoryMap:
         return self.allocations.was_handed_out(address)
 
     def cover(self, address: int, size: int) -> Iterator[Region]:
-        """The regions under a range, up to the first gap. Only mappings join up."""
+        """The regions under a range, up to the first gap. Only mappings can be spanned."""
         end = address + size
         region = self.find(address)
         while region is not None:
@@ -183,7 +183,7 @@ class MemoryMap:
             region = self.find(address)
 
     def objection(self, span: Span, device: Device, by_kernel: bool) -> str | None:
-        """Why `device` may not touch `span` now, if it may not."""
+        """Return why `device` may not touch `span` now, or None if it may."""
         reached = span.address
         for region in self.cover(span.address, span.size):
             if denial := region.denies(span.device or device, span.access, by_kernel):

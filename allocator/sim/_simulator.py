@@ -157,7 +157,7 @@ class Simulator:
 
     @property
     def host_bytes(self) -> int:
-        """The most that `overflow` may be. Simulated memory costs nothing until it is written."""
+        """The limit on `overflow`. It may exceed RAM, as unwritten memory costs nothing."""
         return max(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 32 << 30)
 
     @property
@@ -171,7 +171,7 @@ class Simulator:
 
     @property
     def driver_version(self) -> int:
-        """What the driver calls itself, such as 12020 for CUDA 12.2. Newer functions are absent."""
+        """The driver's version, such as 12020 for CUDA 12.2. Newer functions are absent."""
         return self._machine.driver_version
 
     @driver_version.setter
@@ -187,7 +187,7 @@ class Simulator:
 
     @property
     def address_limit(self) -> int | None:
-        """How many bytes of addresses `cuMemAddressReserve` hands out in all, or None for any."""
+        """The most bytes of addresses that may be reserved at once, or None for no limit."""
         return self._machine.virtual.address_limit
 
     @address_limit.setter

@@ -1,4 +1,4 @@
-"""Streams: their lives, and the order of their work."""
+"""Streams: their creation and destruction, and the order of their work."""
 
 from sys import is_finalizing
 
@@ -38,7 +38,7 @@ class Streams:
             self.open_context(context)
         contexts.on_thread_exit = self._remove_own_streams
 
-    # Life
+    # Creation and destruction
 
     def open_context(self, context: Context) -> None:
         self._table.add_legacy(context)
@@ -95,7 +95,7 @@ class Streams:
         return stream
 
     def use_for_launch(self, handle: int) -> Stream:
-        """The same, once no other thread's free is waiting for the stream's device."""
+        """Like `use`, but first wait for other threads' frees on the stream's device."""
         if self._scheduler.waiting_frees:
             self._scheduler.wait_to_launch(self.resolve(handle).lane.context.device)
         return self.use(handle)
@@ -127,7 +127,7 @@ class Streams:
             self._barriers[context] = operation
 
     def mark(self, stream: Stream) -> Operation | None:
-        """An operation that ends all that new work would follow; None if nothing is queued."""
+        """Return an operation that ends all that new work would follow, or None if that is done."""
         before = self._predecessors(stream)
         if not before:
             return None
@@ -152,7 +152,7 @@ class Streams:
         return before
 
     def query(self, stream: int) -> int:
-        """Queues nothing. Only the legacy stream's answer covers other streams' work."""
+        """Poll a stream, queueing nothing. Only the legacy stream answers for other streams."""
         asked = self._use_from_host(stream)
         self._monitor.spend("cudaStreamQuery")
         covers_others = asked.is_legacy and asked.lane.context.device.legacy_query_covers_others
@@ -166,7 +166,7 @@ class Streams:
         self._scheduler.wait(self._predecessors(stream))
 
     def synchronize_context(self, handle: int = 0) -> None:
-        """What cudaDeviceSynchronize does. It leaves out the device's other contexts."""
+        """Wait for one context's work, as cudaDeviceSynchronize does, and not for the others'."""
         context = self._contexts.resolve(handle) if handle else self._contexts.current()
         if captures := [capture for capture in self._rules.open if capture.context is context]:
             break_captures(captures, Status.STREAM_CAPTURE_UNSUPPORTED)

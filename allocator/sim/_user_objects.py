@@ -36,8 +36,8 @@ References = Counter[UserObject]
 
 class UserObjects:
     def __init__(self, monitor: Monitor, contexts: Contexts) -> None:
-        self.late: bool | None = None if monitor.strict else False  # None for some of each
-        self.waiting: deque[tuple[int, UserObject]] = deque()  # dead, and due at which call
+        self.late: bool | None = None if monitor.strict else False  # None mixes late and early
+        self.waiting: deque[tuple[int, UserObject]] = deque()  # (due at call, dead object)
         self._monitor = monitor
         self._contexts = contexts
         self._handles = count(0x50_0000_0000, 16)
@@ -100,7 +100,7 @@ class UserObjects:
     # Destructors
 
     def set_late(self, late: bool | None) -> None:
-        """Also restarts the pattern, so that a test need not depend on those before it."""
+        """Set when destructors run, and restart the mixed pattern so that tests are independent."""
         self.late, self._deaths = late, 0
         self._start_timer()
 
@@ -130,7 +130,7 @@ class UserObjects:
 
     def _destroy(self, dead: UserObject) -> None:
         if is_finalizing():
-            return  # by then its code may be gone
+            return  # At exit, the destructor's code may be gone.
         self._contexts.run_callback("a user object's destructor")
         try:
             _Destructor(dead.destructor)(dead.pointer)
@@ -144,7 +144,7 @@ class UserObjects:
                 self._has_timer = True
 
     def _run_timer(self) -> None:
-        """For a program that waits for a destructor without calling CUDA."""
+        """Run late destructors for a program that waits for one without calling CUDA."""
         while True:
             calls = self._calls
             sleep(_QUIET_SECONDS)

@@ -1,4 +1,4 @@
-"""Virtual memory management: addresses and physical memory, obtained apart and then mapped."""
+"""Virtual memory management: addresses and physical memory, obtained separately and mapped."""
 
 import os
 import struct
@@ -119,7 +119,7 @@ class VirtualMemory:
         require(handle_type in (POSIX_FD, FABRIC) and handle_type & physical.handle_types)
 
     def export_file(self, handle: int) -> int:
-        """The memory moves to a file of its own, which lasts while any process holds it."""
+        """Move the memory to its own file, which lasts while any process holds it open."""
         physical = self.resolve(handle)
         if not physical.has_own_file:
             old, file, size = physical.file, _libcuda.memory_file(), physical.size
@@ -168,7 +168,7 @@ class VirtualMemory:
         physical.fresh = False
 
     def unmap(self, address: int, size: int) -> None:
-        """Never waits. Work that is still queued on these addresses faults."""
+        """Unmap without waiting. Work that is still queued on these addresses faults."""
         self._rules.doubtful_call()
         mappings = self._whole_mappings(address, size)
         reservation = self._reservation_around(address, size)
@@ -226,7 +226,7 @@ class VirtualMemory:
         return found
 
     def _extend_file(self, size: int) -> int:
-        """Offsets are never reused: the file is sparse, and 63 bits last."""
+        """Return the offset of new space. The file is sparse, so offsets need never be reused."""
         try:
             if self._file < 0:
                 self._file = _libcuda.memory_file()

@@ -102,7 +102,7 @@ class Operation:
 
 
 def _still_queued(operations: Iterable[Operation | None]) -> list[Operation]:
-    """Oldest first."""
+    """Return the unfinished operations, oldest first."""
     found = [operation for operation in operations if operation and operation.finished_at is None]
     found.sort(key=_serial)
     return found
@@ -121,7 +121,7 @@ class Scheduler:
         self._memory = memory
         self._serials = count()
         self._unfinished: dict[Operation, None] = {}  # an ordered set
-        self.waiting_frees: list[tuple[int, Collection[Device]]] = []  # a thread, and where
+        self.waiting_frees: list[tuple[int, Collection[Device]]] = []  # (thread id, devices)
         self._backlog_limit = _MAX_BACKLOG
 
     def describe(
@@ -215,7 +215,7 @@ class Scheduler:
     def wait_to_free(self, devices: Collection[Device]) -> None:
         """Wait for every stream, and hold up other threads' launches meanwhile.
 
-        CUDA does not promise this, so strict mode counts the wait and lets no work finish.
+        CUDA promises no such wait, so strict mode counts the wait and lets no work finish.
         """
         if not self._unfinished:
             return
@@ -287,7 +287,7 @@ class Scheduler:
                 if action is not None:
                     action()
             elif not is_finalizing():
-                # On a thread of its own, as on hardware: it may block, and must not block a poll.
+                # A host function gets its own thread, as on hardware, so it cannot block a poll.
                 start_new_thread(self._call_host, (operation, action))
                 operation.running = True
                 return
@@ -310,7 +310,7 @@ class Scheduler:
                 self._monitor.fault(f"{work.name} touched {region}, unmapped since it was queued")
                 return False
         for region in work.regions:
-            # A graph may find other memory mapped at its addresses; inheriting an address is luck.
+            # A graph may use new pages mapped at its addresses, but a new allocation there is luck.
             if region.freed and not isinstance(region, Mapping):
                 self._monitor.fault(f"{work.name} touched {region}, freed since it was issued")
                 return False

@@ -1,6 +1,6 @@
 """A seeded generator of array programs, which run on any pool on the simulated device.
 
-Fit a policy to the `TUNING` seeds, and keep the `CHECKING` seeds for seeing whether it carries.
+Fit a policy to the `TUNING` seeds, and keep the `CHECKING` seeds to see whether it generalises.
 """
 
 from collections.abc import Callable, Iterable
@@ -55,7 +55,7 @@ class Generated:
         return self.trace.peak_live_bytes
 
     def run(self, make_pool: engine.PoolFactory, memory: int | None = None) -> engine.Outcome:
-        """From cold, on a device of that size, or on one too large to fill."""
+        """Run from cold on a device of `memory` bytes, or by default one too large to fill."""
         if self.captures:
             return graphs.replay(self.trace, self.captures, make_pool, memory)
         return engine.replay(self.trace, make_pool, memory)

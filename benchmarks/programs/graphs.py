@@ -31,7 +31,7 @@ class CapturingProgram(Program):
 def replay(
     trace: Trace, captures: Sequence[range], make_pool: engine.PoolFactory, memory: int | None
 ) -> engine.Outcome:
-    """On one stream. A launch that faults is a failure, as running out of memory is.
+    """Replay a trace on one stream. A launch that faults is a failure, as running out of memory is.
 
     Short of room inside a capture, CuPy's pool frees temporaries that the graph still uses.
     """
@@ -64,7 +64,7 @@ class _Player:
         self._stream = stream
 
     def play(self, captures: Sequence[range]) -> str | None:
-        """What went wrong, if anything."""
+        """Play the trace, and return the message of the error that stopped it, if any."""
         try:
             for events in captures:
                 self._advance(events.start - self.played)

@@ -20,7 +20,7 @@ def log_uniform(random: Random, low: float, high: float) -> float:
 
 
 def _block_size(random: Random, low: float, high: float) -> int:
-    """Half are round, as 3 MiB and 640 KiB are, and half are any number of doubles."""
+    """Draw a size. Half are round, like 3 MiB or 640 KiB, and half are any multiple of 8 bytes."""
     size = log_uniform(random, low, high)
     unit = 2 ** (int(math.log2(size)) - random.randint(0, 2)) if random.random() < 0.5 else 8
     return int(size // unit * unit)

@@ -157,7 +157,7 @@ class _Run:
 
 
 def run(program: GraphProgram, options: Mapping[str, Any] | None, room: int = 0) -> Outcome:
-    """On our pools with these options, or with None on CuPy's own. `room` bounds the device."""
+    """Run on our pools with `options`, or on CuPy's if they are None. `room` bounds the device."""
     sim, outcome = allocator.sim.current(), Outcome()
     with ExitStack() as cleanup:
         cleanup.enter_context(harness.installed(options))

@@ -176,7 +176,7 @@ class _Run:
         return array, value
 
     def transfer(self, request_size: int, stream: int, request: _Request) -> None:
-        """But for `asarray`, it copies only the buffer's first byte."""
+        """Move data through a pinned buffer. Only `asarray` copies more than its first byte."""
         service, value = self.service, self.stamps.next_value()
         size = {
             "capped": min(request_size, _LARGEST_PINNED),
@@ -220,7 +220,7 @@ class _Run:
                 self.stamps.check(address, array.nbytes, value, handle)
             request.events.append(read := _event_on(handle))
         if service.dropped in ("when done", "much later"):
-            return  # It outlives the read anyway.
+            return  # The array outlives the read anyway.
         if service.guard == "event":
             runtime.streamWaitEvent(own, read.ptr)
         elif service.guard == "record_stream" and allocator.is_installed():
@@ -237,7 +237,7 @@ class _Run:
 
 
 def run(service: Service, options: Mapping[str, Any] | None) -> Outcome:
-    """On our pools with these options, or with None on CuPy's own."""
+    """Run a service on our pools with `options`, or on CuPy's own if they are None."""
     sim, pinned_sizes = allocator.sim.current(), []
 
     def pin(size: int) -> Any:

@@ -13,9 +13,9 @@ _LOG_BYTES = 4 * MiB
 
 
 def _samples(address: int, size: int) -> list[tuple[int, int]]:
-    """Both ends, and each multiple of the stride between, where any overlapping array has one too.
+    """Return the bytes of an array to stamp, as pairs of a first address and a count.
 
-    Each is a first address and a count.
+    They are both ends and each multiple of the stride, which an overlapping array stamps too.
     """
     first = address + -address % _STRIDE
     between = len(range(first, address + size, _STRIDE))
@@ -23,7 +23,7 @@ def _samples(address: int, size: int) -> list[tuple[int, int]]:
 
 
 class Stamps:
-    """It takes bare handles and memory from no pool, so that the allocator learns nothing here."""
+    """Writes and checks stamps, with bare handles and unpooled memory to hide from the pools."""
 
     def __init__(self) -> None:
         values = numpy.repeat(numpy.arange(256, dtype="uint8"), _MOST_SAMPLES)
@@ -53,7 +53,7 @@ class Stamps:
             self._expected += [value] * count
 
     def wrong_bytes(self) -> int:
-        """Once the device is idle."""
+        """Count the checked bytes that were wrong. The device must be idle."""
         found = numpy.empty(len(self._expected), "uint8")
         runtime.memcpy(found.ctypes.data, self._log.ptr, found.nbytes, runtime.memcpyDefault)
         return int((found != self._expected).sum())

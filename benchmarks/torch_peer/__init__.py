@@ -89,7 +89,7 @@ def _build_model_device(folder: Path) -> Path:
 
 
 def build_simulated_runtime(folder: Path) -> Path:
-    """A library that, loaded before PyTorch, takes it to the simulated device."""
+    """Build a library that, if loaded first, sends PyTorch's CUDA calls to the simulated device."""
     library = folder / "simulated_runtime.so"
     _run(["cc", "-O2", "-shared", "-fPIC", "-o", str(library), str(_HERE / "simulated_runtime.c")])
     return library
@@ -105,7 +105,7 @@ def _environment(library: Path, expandable: bool) -> dict[str, str]:
     return inherited | {
         "LD_PRELOAD": str(library),
         "PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}",
-        "TORCH_CPP_LOG_LEVEL": "ERROR",  # The scan runs out of memory on purpose.
+        "TORCH_CPP_LOG_LEVEL": "ERROR",  # The search for the smallest device fails on purpose.
         "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",
     }
 

@@ -145,7 +145,7 @@ static PyObject *drop_later(PyObject *Py_UNUSED(module), PyObject *object)
 static void reset_in_child(void)
 {
     if (depth == 0)
-        pthread_mutex_init(&mutex, NULL); /* its owner did not come along */
+        pthread_mutex_init(&mutex, NULL); /* Its owner may not exist in the child. */
     forked = started;
     mirror_is_valid = false;
 }
@@ -248,7 +248,7 @@ static PyObject *map_pages(PyObject *Py_UNUSED(module), PyObject *args)
     if (pages == MAP_FAILED)
         return PyErr_SetFromErrno(PyExc_OSError);
     if (usable && file < 0)
-        madvise(pages, (size_t)size, MADV_NOHUGEPAGE); /* or one written byte could cost 2 MiB */
+        madvise(pages, (size_t)size, MADV_NOHUGEPAGE); /* One byte must not cost a 2 MiB page. */
     return PyLong_FromVoidPtr(pages);
 }
 
@@ -303,7 +303,7 @@ static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args)
     Py_ssize_t to, from, size;
     if (!PyArg_ParseTuple(args, "nnn", &to, &from, &size))
         return NULL;
-    /* Most of a big array was never written. Copying only what differs keeps its copy free too. */
+    /* Most of a big array was never written. Skipping equal pages saves real memory in the copy. */
     for (Py_ssize_t done = 0; done < size; done += STEP) {
         size_t step = (size_t)Py_MIN(STEP, size - done);
         if (memcmp((void *)(to + done), (void *)(from + done), step) != 0)

@@ -138,7 +138,7 @@ PyObject *make_pointer(PyObject *Py_UNUSED(module), PyObject *args)
     int index = is_float ? 0 : target_count++;
     if (is_float ? float_target.function != NULL : index >= MAX_TARGETS)
         return PyErr_Format(PyExc_RuntimeError, "the simulator is out of function pointers");
-    Py_INCREF(target.function); /* for good: nobody tells us when a pointer is forgotten */
+    Py_INCREF(target.function); /* Never released: the pointer may be called at any time. */
     *(is_float ? &float_target : &targets[index]) = target;
     return PyLong_FromSize_t(is_float ? (uintptr_t)float_thunk : (uintptr_t)thunks[index]);
 }

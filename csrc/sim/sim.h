@@ -1,6 +1,6 @@
 /* The native half of the simulated device.
  *
- * The model is Python. This library is the door to it: it gives C callers function pointers, runs
+ * The model is Python. This library is its C interface: it gives C callers function pointers, runs
  * one call at a time, and answers the few questions that an allocator asks on every allocation
  * from a mirror that the model keeps up to date. Its soname is libcuda.so.1, so once it is loaded
  * it is the CUDA driver of the process. That is also why its state is global.
@@ -46,7 +46,7 @@ extern atomic_bool mirror_is_valid;
 /* The entry of a live stream, or NULL if only the model can say what the handle means. */
 const StreamMirror *find_stream(uintptr_t handle);
 
-/* The way into the model (module.c). Both need an attached thread state. */
+/* Calls into the model (module.c). call_locked and ask_model need an attached thread state. */
 
 /* Calls `function` under the simulator's lock. `kwargs` may be NULL. */
 PyObject *call_locked(PyObject *function, PyObject *args, PyObject *kwargs);
@@ -100,7 +100,7 @@ typedef struct {
 /* Attaches a thread state. Returns false if Python is too far into its exit for that. */
 bool enter_from_c(CCall *call);
 
-/* Undoes that. Returns `status`, or a status in place of an exception raised since. */
+/* Undoes enter_from_c. Returns `status`, or an error status if an exception was raised since. */
 int return_to_c(CCall *call, int status);
 
 #pragma GCC visibility pop

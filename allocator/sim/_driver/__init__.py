@@ -13,9 +13,9 @@ from allocator.sim._machine import Machine
 from allocator.sim._monitor import MIRRORED
 from allocator.sim._stream_table import PER_THREAD
 
-# These need nothing: no cuInit, and no luck with injected failures.
+# These calls work before cuInit, and injected failures do not affect them.
 _ALWAYS_WORK = frozenset({"cuDriverGetVersion", "cuGetErrorName", "cuGetErrorString"})
-# These go on working after a sticky error.
+# Calls whose names start with one of these go on working after a sticky error.
 _SURVIVE_FAULTS = ("cuInit", "cuDevice", "cuThread", "cuCtxGet", "cuCtxSet", "cuCtxP", *MIRRORED)
 _EXPORTED = ("cuInit", "cuDeviceGetCount", "cuDevicePrimaryCtxGetState", *_ALWAYS_WORK, *MIRRORED)
 _PER_THREAD_FLAG = 2
@@ -43,8 +43,8 @@ class Driver:
     def _get_proc_address(
         self, name: str, out: int, version: int, flags: int, found: int, for_bindings: int
     ) -> int:
-        """What is not modelled is not found, and cuda-bindings names it to whoever calls it."""
-        # cuda-bindings is spared, so that one release of it can stand beside any driver version.
+        """Look up a function. An unmodelled one is not found; cuda-bindings' error names it."""
+        # cuda-bindings may ask for a newer version, so that it works with any `driver_version`.
         if not out or (version > self._machine.driver_version and not for_bindings):
             return Status.INVALID_VALUE
         pointer, outcome = 0, _SYMBOL_NOT_FOUND
@@ -111,7 +111,7 @@ class Driver:
                     require(monitor.started or name == "cuInit", Status.NOT_INITIALIZED)
                     if needs_health:
                         monitor.check_health()
-                if introduced > machine.driver_version:  # lowered since the function was fetched
+                if introduced > machine.driver_version:  # It was lowered after the lookup.
                     return Status.NOT_SUPPORTED
                 for i in mandatory:
                     require(words[i])

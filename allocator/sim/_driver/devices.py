@@ -89,5 +89,5 @@ def _status(code: int) -> Status:
 
 
 def _c_string(text: str) -> int:
-    """The address of a copy that lives for good."""
+    """Return the address of a C copy of `text`, which is never freed."""
     return addressof(_texts.setdefault(text, create_string_buffer(text.encode())))

@@ -10,9 +10,9 @@ from allocator.sim._errors import require
 class Entry(NamedTuple):
     """One revision of a driver function.
 
-    `parameters` has a word for each. `function` takes those that are `int`, `unsigned`, `word`,
-    `stream` or `pointer`, which must not be NULL. It returns those that are `int*` or `word*`, or
-    `int?` or `word?` if the output may be NULL.
+    `parameters` lists the kind of each C parameter. `function` takes the inputs: `int`, `unsigned`,
+    `word`, `stream`, and `pointer`, which must not be NULL. It returns the outputs: `int*` and
+    `word*`, or `int?` and `word?` where the caller may pass NULL.
     """
 
     name: str

@@ -33,7 +33,7 @@ def entries(machine: Machine) -> list[Entry]:
 
     def end_capture(stream: int, pointer: int) -> None:
         graph = c_uint64.from_address(pointer)
-        graph.value = 0  # which is what a failed capture leaves
+        graph.value = 0  # A failed capture leaves NULL.
         graph.value = capturing.end(stream)
 
     def capture_status(stream: int) -> int:
@@ -49,7 +49,7 @@ def entries(machine: Machine) -> list[Entry]:
         handles = array("Q", without_forks(source.frontier))
         count = len(handles)
         handles.extend([0] * count)  # the edges' data
-        if handles != source.reported_frontier:  # or else the caller's last pointer stays good
+        if handles != source.reported_frontier:  # If unchanged, earlier pointers stay valid.
             source.reported_frontier = handles
         nodes = source.reported_frontier.buffer_info()[0] if count else 0
         return ACTIVE, capture.id, capture.graph.handle, nodes, nodes + 8 * count, count

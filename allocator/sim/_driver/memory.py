@@ -53,7 +53,7 @@ def entries(machine: Machine) -> list[Entry]:
         write(out, found)
 
     def export(out: int, handle: int, handle_type: int, flags: int) -> None:
-        """A descriptor is real, and the caller's to close. Nothing can import a fabric handle."""
+        """Export a real file descriptor, which the caller closes, or a dummy fabric handle."""
         require(flags == 0)
         virtual.check_export(handle, handle_type)
         if handle_type == POSIX_FD:

@@ -66,7 +66,7 @@ class _FillParameters(Structure):
 
 
 class _Arguments:
-    """A launch's arguments in C's memory, each apart: CUDA does not promise one buffer."""
+    """A launch's arguments in separate C buffers, since CUDA does not promise a single one."""
 
     def __init__(self, launch: Launch) -> None:
         values = launch.arguments if launch.buffer is None else [launch.buffer]

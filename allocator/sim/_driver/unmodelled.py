@@ -1,4 +1,4 @@
-"""Functions that cuda-bindings finds, though they only refuse. cuda.core does not start without."""
+"""Functions that raise when called, but must be found for cuda.core to start."""
 
 _NAMES = """
     cuArray3DCreate cuArrayDestroy cuMipmappedArrayCreate cuMipmappedArrayDestroy

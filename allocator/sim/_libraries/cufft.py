@@ -16,7 +16,7 @@ _thread = threading.local()
 
 
 def _dtypes(fft_type: int) -> tuple[Any, Any]:
-    """Of the source and the result."""
+    """Return the dtypes of a transform's source and result."""
     name = next(name for name, number in _TYPES.items() if number == fft_type)
     return cupy.dtype(_DTYPES[name[0]]), cupy.dtype(_DTYPES[name[2]])
 
@@ -49,7 +49,7 @@ class _Plan:
 
     @classmethod
     def _create(cls, *arguments: Any, **keywords: Any) -> Self:
-        """How CuPy makes plans from 14.3."""
+        """CuPy 14.3 and later make plans through this method."""
         return cls(*arguments, **keywords)
 
     def __enter__(self) -> Self:

@@ -1,6 +1,6 @@
 """What `cupy.linalg` needs of `cupyx.cusolver`, which cannot be imported without the library.
 
-Each routine takes its results, and by estimate a copy of its input and a workspace of one matrix.
+Each routine allocates its results and, as an estimate, a copy of its input and one more matrix.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ from allocator.sim._libraries.stand_in import cupy, launch, refuse_in_capture
 
 
 def _solve(a: Any, *results: tuple[tuple[int, ...], bool]) -> Any:
-    """A result is given as its shape for one matrix, and whether it is real."""
+    """Allocate and return `results`. Each is a shape for one matrix, and whether it is real."""
     refuse_in_capture("cuSOLVER")
     dtype, result_dtype = cupy.linalg._util.linalg_common_type(a, reject_float16=False)
     dtypes = result_dtype.char, result_dtype.char.lower()

@@ -11,7 +11,7 @@ from allocator.sim._libraries.stand_in import StandIn, launch, refuse_in_capture
 _HANDLE = 1
 _VERSION = 12_00_00
 _BOOKKEEPING = re.compile(r"(create|destroy|set)([A-Z]\w*)?|get(Pointer|Math)Mode")
-# CuPy does arithmetic on these.
+# CuPy does arithmetic on these constants, so they need their real values.
 _CONSTANTS = {"CUBLAS_OP_N": 0, "CUBLAS_OP_T": 1, "CUBLAS_OP_C": 2}
 # Where the rows and columns are among the arguments of a routine's `bufferSize`
 _DIMENSIONS = {
@@ -48,7 +48,7 @@ def _member(library: str, name: str) -> object:
     def routine(*arguments: Any) -> None:
         refuse_in_capture(library)
         launch(f"{library}_{name}", *arguments, writes_only_last=is_product)
-        if name.endswith("getrsBatched"):  # It reports on its arguments in the host's memory.
+        if name.endswith("getrsBatched"):  # Its `info` output is in host memory.
             ctypes.c_int.from_address(arguments[-2]).value = 0
 
     if name[0].isupper():
@@ -62,7 +62,7 @@ def _member(library: str, name: str) -> object:
 
 
 def _workspace(routine: str) -> Callable[..., object] | None:
-    """Estimated as the size of the matrix."""
+    """Return a routine's `bufferSize` function, which gives the matrix's size as an estimate."""
     if routine in ("xsyevd", "xgeev"):  # These count bytes, on the device and on the host.
         return lambda *arguments: (arguments[4] ** 2 * _ITEM_SIZES[arguments[5]], 0)
     if routine[1:] not in _DIMENSIONS:
@@ -72,7 +72,7 @@ def _workspace(routine: str) -> Callable[..., object] | None:
 
 
 def follow_generators(generator_type: Any) -> None:
-    """`default_rng` has a CUDA runtime of its own, whose launches fail unseen. Queue them here."""
+    """Queue a kernel for each use of `default_rng`, whose own CUDA runtime fails silently."""
     original = generator_type.state
 
     @wraps(original)

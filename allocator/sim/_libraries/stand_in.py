@@ -14,7 +14,7 @@ _LOWEST_POINTER = 1 << 32  # Smaller numbers are sizes and flags.
 
 
 class StandIn(ModuleType):
-    """A library, installed or not. Importing works, and a call that is not modelled raises."""
+    """A module in place of a CUDA library. It always imports, and unmodelled calls raise."""
 
     def __init__(self, name: str, find: Callable[[str], object] = lambda name: None) -> None:
         super().__init__(name)
@@ -30,7 +30,7 @@ class StandIn(ModuleType):
         refuse = refusal(f"{self.__name__.rpartition('.')[2]}.{name}")
         value = self._find(name)
         if value is None and name.isupper():
-            value = 100 + len(vars(self))  # a constant: any number that is not another's
+            value = 100 + len(vars(self))  # A constant only needs a unique value.
         elif value is None:
             value = type(name, (Exception,), {"__init__": refuse}) if name[0].isupper() else refuse
         setattr(self, name, value)
@@ -43,7 +43,7 @@ def _kernel(name: str, inputs: int) -> Any:
 
 
 def launch(name: str, *arguments: object, writes_only_last: bool = False) -> None:
-    """Queue a kernel on the current stream. Like any, it faults if its memory is gone."""
+    """Queue a kernel on the current stream. It faults if its memory is gone."""
     note(WORKSPACES)
     words = (cupy.uint64(n) for n in arguments if isinstance(n, int) and n >= _LOWEST_POINTER)
     arrays = (array for array in arguments if isinstance(array, cupy.ndarray))
@@ -52,6 +52,6 @@ def launch(name: str, *arguments: object, writes_only_last: bool = False) -> Non
 
 
 def refuse_in_capture(library: str) -> None:
-    """As CuPy does for every library but cuFFT."""
+    """Raise if the current stream is capturing, as CuPy does for every library but cuFFT."""
     if cupy.cuda.runtime.streamIsCapturing(cupy.cuda.get_current_stream().ptr):
         raise NotImplementedError(f"CuPy does not call {library} during stream capture")

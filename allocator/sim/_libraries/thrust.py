@@ -1,4 +1,4 @@
-"""Thrust's sorts. Each takes from CuPy's allocator, by estimate, one copy of what it moves."""
+"""Thrust's sorts. Each allocates a workspace from CuPy, estimated as one copy of its data."""
 
 from collections.abc import Sequence
 from math import prod
