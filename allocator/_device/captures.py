@@ -1,7 +1,7 @@
 """Every capture that the allocator has seen, from its beginning until its graph is gone.
 
-Destructors find captures too, so nothing here needs a lock unless it says so. Which captures are
-open is kept by the C runtime.
+Destructors look captures up too, so nothing here needs a lock unless its docstring says so. The C
+runtime records which captures are open.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,27 +11,28 @@ from .. import _core
 from .._cuda.streams import Place, capture_on, handle_of
 from . import unmet
 
-# Each has a graph that the calling thread captures keep what its client needs.
+# Clients' hooks. Each is given a capture of the calling thread, and makes it keep alive what the
+# graph will need, such as FFT plans.
 keepers: list[Callable[["Capture"], object]] = []
-# Each is told whenever another library's capture is met.
+# Listeners that are called whenever another library's capture is met.
 on_external: list[Callable[[], object]] = []
-# Each runs whenever graphs are reaped, for a client to let go of what they turn out not to need.
+# Hooks that run at each `reap`, so that clients can drop what graphs turn out not to need.
 on_reap: list[Callable[[], object]] = []
 
 _living: dict[int, "Capture"] = {}
 by_executable: dict[int, "Capture"] = {}
 _gone: set[int] = set()
-_closed: set[int] = set()  # since they were last reaped
-_asked_on: dict[tuple[int, int], int] = {}  # by thread and device; see `asking_at`
+_closed: set[int] = set()  # captures that closed with `on_close` steps still to run
+_asked_on: dict[tuple[int, int], int] = {}  # (thread, device) -> stream; see `asking_at`
 
 
 class Capture:
     external = True  # Another library began it, so its end may pass unseen.
-    has_ended = False  # for certain
-    launches_are_seen = False  # They go through a client, which can put them in order.
+    has_ended = False  # It is known to have ended, and not merely presumed to have.
+    launches_are_seen = False  # A client intercepts the graph's launches, and can order them.
     # The busy stream whose cache it may use, since its launches will follow that stream's work
     follows: Place | None = None
-    wants_scans = False  # before its end
+    wants_scans = False  # Set by `ask_for_scans`.
     executable = 0  # the handle by which its client knows the finished graph
 
     def __init__(self, place: Place) -> None:
@@ -41,7 +42,8 @@ class Capture:
         self.uses = _core.GraphUses(self.key)
         self.allocated_in: set[int] = set()  # the ids of pools
         self.kept: dict[int, object] = {}
-        self.before_end: list[Callable[[], object]] = []  # Each may add nodes.
+        # These run before the final scan, so they may add nodes.
+        self.before_end: list[Callable[[], object]] = []
         self.on_close: list[Callable[[], object]] = []
         self.on_gone: list[Callable[[], object]] = []
         self._thread = _core.thread_serial()
@@ -67,21 +69,22 @@ class Capture:
         return self.allocated_in.union(*self.uses.pool_ids())
 
     def scan(self, stream: int, *, thorough: bool = True) -> bool:
-        """Find what the new nodes use. No other thread may be adding any: a graph has no lock.
+        """Find the blocks that the graph's new nodes use.
 
-        False if the stream is not in this capture, or the scan was put off.
+        No other thread may be adding nodes, since a graph has no lock. Return False if the stream
+        is not in this capture, or the scan was put off.
         """
         return self.uses.scan(handle_of(stream), thorough, self.external)
 
     def decide_now(self) -> None:
-        """Let go of the dropped arrays that it has not used, rather than fail a request."""
+        """Free dropped arrays that the graph has not used so far, rather than fail a request."""
         if self.on_this_thread and (self.stream < 0 or _core.is_tracked(self.stream)):
             self.uses.scan(handle_of(self.stream), True, True)
         elif self.launches_are_seen and _core.is_tracked(self.stream):
             self.uses.scan_from_outside(self.stream)
 
     def ask_for_scans(self) -> None:
-        """Have its threads scan it whenever they free or miss."""
+        """Make the capturing threads scan the graph whenever they free or miss."""
         self.wants_scans = True
         _core.scan_on_free(self.key)
 
@@ -89,7 +92,7 @@ class Capture:
         self.kept.update(zip(map(id, objects), objects, strict=True))
 
     def open_here(self) -> None:
-        """From now on, what any thread frees waits for a scan."""
+        """Mark the capture open on this thread. From now on, any thread's frees wait for a scan."""
         thread = _core.thread_serial()
         if (self.key, thread) in _core.open_captures():
             return
@@ -104,7 +107,8 @@ class Capture:
                 listener()
 
     def close(self, *, failed: bool = False, scanned: bool = False) -> None:
-        """Unless it was `scanned` to its end, any block that is live now may be in use."""
+        """Mark the capture closed. Unless it was `scanned` to its end, the graph holds every block
+        that is live now."""
         if failed:
             _gone.add(self.key)
         elif scanned or (self.on_this_thread and not self.gone):
@@ -117,7 +121,8 @@ class Capture:
         _core.set_capture_open(self.place, False)
 
     def release(self, discarded: list[object]) -> None:
-        """Once it is gone, add what it kept to the list. It needs the device's lock."""
+        """Forget a graph that is gone, and move the objects that it kept to `discarded`. It needs
+        the device's lock."""
         if _core.open_captures() and self.is_open:
             self.close()
         while self.on_close:
@@ -128,14 +133,18 @@ class Capture:
             _run_last(self.on_gone)
         discarded += self.kept.values()
         self.kept.clear()
-        if by_executable.get(self.executable) is self:  # The handle may be another's by now.
+        # The driver may have reused the handle for another graph.
+        if by_executable.get(self.executable) is self:
             del by_executable[self.executable]
         _living.pop(self.key, None)
         _gone.discard(self.key)
 
     def still_open(self) -> bool:
-        """On another thread it needs the device's lock, which the capturing thread takes before it
-        leaves an untracked stream."""
+        """Return whether the capture may still be open, asking the driver where that is safe.
+
+        Any thread but the capturing one needs the device's lock. The capturing thread takes that
+        lock before it leaves an untracked stream, so the handle stays valid meanwhile.
+        """
         if self.gone:
             return False
         ongoing, is_here = (self.key, _core.CAPTURE_BROKEN), self.on_this_thread
@@ -153,7 +162,10 @@ class Capture:
 
 @contextmanager
 def asking_at(place: Place, lock: _core.Lock) -> Iterator[None]:
-    """Keeps a capture on an untracked stream open during a request, though it is not current."""
+    """During a request, have `still_open` ask the request's stream instead of the current one.
+
+    Otherwise a capture on an untracked stream that is not current would seem to have ended.
+    """
     if not place.capture:
         yield
         return
@@ -166,12 +178,12 @@ def asking_at(place: Place, lock: _core.Lock) -> Iterator[None]:
 
 
 def at(place: Place, *, begun_here: bool = False) -> Capture | None:
-    """The place's capture, registered if it is new. A broken one leaves no graph, so is None."""
+    """Return the place's capture, registering it if new. A broken one has no graph: return None."""
     if place.capture in (0, _core.CAPTURE_BROKEN):
         return None
     capture = _living.get(place.capture) or _living.setdefault(place.capture, Capture(place))
     capture.external &= not begun_here
-    if begun_here or capture.external:  # An external one is open wherever it is met.
+    if begun_here or capture.external:  # An external capture is open on any thread that meets it.
         capture.open_here()
     return capture
 
@@ -194,7 +206,7 @@ def open_now(thread: int | None = None) -> list[Capture]:
 
 
 def stop_holding_transient_blocks() -> None:
-    """Let go of blocks that a thread beside an open capture has made and freed since it began."""
+    """Let go of blocks that other threads have both allocated and freed during an open capture."""
     for capture in open_now():
         capture.uses.drop_transient()
 
@@ -213,7 +225,8 @@ def any_closed_graph_lives() -> bool:
 
 
 def reap(device: int, discarded: list[object]) -> None:
-    """Act on captures that have closed or gone, and list what they kept. It needs the lock."""
+    """Run the steps of captures that have closed or gone, and move the objects that gone graphs
+    kept to `discarded`. It needs the device's lock."""
     for step in on_reap:
         step()
     _core.collect_gone_graphs(_gone)
@@ -232,7 +245,8 @@ def reap(device: int, discarded: list[object]) -> None:
 
 
 def _run_last(steps: list[Callable[[], object]]) -> None:
-    """A step that is interrupted runs again next time, so each must bear repeating."""
+    """Run the last step, and only then remove it. An interrupted step runs again next time, so each
+    must be idempotent."""
     index = len(steps) - 1
     steps[index]()
     del steps[index]

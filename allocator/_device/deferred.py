@@ -13,7 +13,7 @@ from .device import Device, get_device
 
 
 class Quarantine(Protocol):
-    """Debug mode keeps freed blocks, and these have it let go of them."""
+    """Debug mode's store of freed blocks. These methods make it give them up."""
 
     def give_way(
         self, device: Device, attempt: Callable[[], _core.Block | None] | None = None
@@ -26,7 +26,7 @@ quarantine: Quarantine | None = None
 
 
 def place_of_use(handle: int, device: int | None) -> Place:
-    """Where a stream that the program has named is working. `device` is its own, if known."""
+    """Return the place of a stream that the program named. `device` is the stream's, if known."""
     key, index = key_of(handle), driver.current_device() if device is None else device
     with driver.relaxed(index):
         capture = capture_on(key)
@@ -39,15 +39,19 @@ def place_of_use(handle: int, device: int | None) -> Place:
 
 
 def process_frees() -> None:
-    """Find what holds each queued free. Destructors run it, and a failure only loses a block."""
+    """Hand each queued free to the streams and graphs that may still use its block.
+
+    Destructors call this. If it fails, a block is leaked, but never reused early.
+    """
     while entry := _core.next_deferred_free():
         block, own_capture, where, thread, abandoned, uses = entry
         place = Place(*where)
-        guard: Any = uses.pop()[1] if uses and uses[-1][0][0] == HOST else None  # in debug mode
+        # Only debug mode sets a guard.
+        guard: Any = uses.pop()[1] if uses and uses[-1][0][0] == HOST else None
         current = captures.known(place.capture) if abandoned else captures.at(place)
         for index in {each.device for each in captures.open_now() if each is not current}:
             device = get_device(index)
-            device.if_free(device.close_ended_captures)  # Perhaps they have ended unseen.
+            device.if_free(device.close_ended_captures)  # A capture may have ended unseen.
         _offer_to_captures(block, own_capture, current, thread)
         for use, keeper in uses:
             # A bare handle had to stay valid only until the free.

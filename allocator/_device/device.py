@@ -10,7 +10,7 @@ from .._cuda import driver
 from .._cuda.streams import NO_STREAM, PER_THREAD, Place, abort_capture, current_streams, key_of
 from . import captures
 
-# A destructor gives the lock's holder time to end a miss, but not to sit out a driver's wait.
+# Seconds to wait for the lock: enough for its holder to finish a miss, but not a driver's wait.
 _DESTRUCTOR_PATIENCE = 0.005
 _READER_PATIENCE = 0.05
 
@@ -20,49 +20,51 @@ _Result = TypeVar("_Result")
 class Backoff:
     """Makes waits for the caller's own stream rare while they keep timing out."""
 
-    stalled: tuple[int, int, int] | None = None  # the device, epoch and stream of the last
+    # The device, epoch and stream of the last wait that timed out
+    stalled: tuple[int, int, int] | None = None
     timeouts = to_skip = 0
 
 
 class Device:
     def __init__(self, index: int) -> None:
         self.index = index
-        # Covers "no capture is open" together with the driver call that depends on it. Beginning a
-        # capture takes it too. No function takes it while holding it; see `reentered`.
+        # Covers the check that no capture is open, and the driver call that depends on it.
+        # Beginning a capture takes it too. Only a hook or a finalizer takes it recursively; see
+        # `reentered`.
         self.lock = _core.Lock()
         # Taken before `lock`, so that no capture begins during a synchronise.
         self.no_new_captures = _core.Lock()
         # The thread of each request that is out of memory. New captures give way to them.
         self.recovering: dict[object, int] = {}
-        self.outlasting: set[int] = set()  # the captures that were open during a vain wait
+        self.outlasting: set[int] = set()  # captures that were still open when a wait timed out
         # Captures that a client is about to begin, or has begun without saying where. Each has a
         # ban on fences, which lasts as long as its entry.
         self.announced: dict[object, object] = {}
         # Each says whether a capture is open on a stream that only a client can ask.
         self.capture_probes: set[Callable[[], bool]] = set()
-        # These wait for a moment when no capture is open: streams, each with how to destroy it, and
-        # objects whose destructors call CUDA.
+        # Both are destroyed only when no capture is open. `dropped` has streams, each with the
+        # function that destroys it. `discarded` has objects whose destructors call CUDA.
         self.dropped: deque[tuple[int, Callable[[int], object]]] = deque()
         self.discarded: list[object] = []
-        self.found = _core.FOUND_BUSY  # by the last fence, besides idle streams
+        self.found = _core.FOUND_BUSY  # the FOUND_* flags of the last fence; 0 if all was idle
         self.fenced_at = 0
         self.forget_stalls()
 
     def forget_stalls(self) -> None:
         self.backoff = Backoff()
-        self.failed_looks = 0  # for a moment to give memory back, since the last that found one
-        # By `time.monotonic`, streams that no fence sees may be busy until these moments.
+        self.failed_looks = 0  # how many times in a row `trim` could not finish
+        # Streams that no fence sees may be busy until these `time.monotonic()` values.
         self.stalled_until = self.exported_until = 0.0
 
     def locked(self) -> _core.Guard:
-        """The lock, with the device current and the thread's capture mode relaxed."""
+        """Return a guard that takes the lock, makes the device current and relaxes capture mode."""
         driver.start()
         return _core.Guard(self.index, self.lock)
 
     def if_free(
         self, step: Callable[[], _Result], patience: float = _DESTRUCTOR_PATIENCE
     ) -> _Result | None:
-        """Take a step as if `locked`, unless the lock is busy. For destructors."""
+        """Run `step` as under `locked()`, or return None if the lock is busy. For destructors."""
 
         def with_device() -> _Result:
             with driver.relaxed(self.index):
@@ -75,7 +77,7 @@ class Device:
         if not _dormant:
             self.lock.run_if_free(self.reap, _READER_PATIENCE)
 
-    # The rest need the lock.
+    # The methods below need the lock.
 
     @property
     def reentered(self) -> bool:
@@ -84,7 +86,7 @@ class Device:
         return self.lock.depth > 1
 
     def fence(self, own: int = NO_STREAM) -> bool:
-        """Learn how far every stream has got. False if a capture forbids asking them all."""
+        """Learn how far every stream has got. Return False if a capture forbids asking them all."""
         barred, self.fenced_at = self.reentered or self._known_capture_is_open(), _core.tick()
         self.found = _core.fence(
             _core.ASK_NONE if barred else _core.ASK_ALL, Place(self.index, own)

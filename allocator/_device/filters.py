@@ -10,7 +10,7 @@ ANY_TIME = _core.HEAP_NEVER
 
 class BlockFilter(NamedTuple):
     reach: int = _core.REACH_NONE
-    stream: Place = Place(HOST, ANY_STREAM)  # which names none
+    stream: Place = Place(HOST, ANY_STREAM)  # The default names no stream.
     own: _core.Arena | None = None
     also: _core.Arena | None = None
     freed_by: int = ANY_TIME

@@ -1,4 +1,4 @@
-"""Making one stream follow another, for graphs that share memory. Nothing else ever does that."""
+"""Making one stream wait for another's work, which is needed for graphs that share memory."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ class Launch(NamedTuple):
     """Where work was queued. An event is recorded only once something has to follow it."""
 
     place: Place
-    stream: object  # which keeps the handle valid
+    stream: object  # The reference keeps the handle valid.
 
 
 def stays_valid(place: Place) -> bool:
@@ -25,7 +25,7 @@ def can_use(place: Place) -> bool:
     """Whether an event may be recorded on the stream, or awaited there."""
     if place.stream:
         return stays_valid(place) and not capture_on(place.stream)
-    with driver.relaxed(place.device):  # It fails while a blocking stream captures.
+    with driver.relaxed(place.device):  # The query fails while a blocking stream captures.
         return not bindings.cuStreamIsCapturing(LEGACY)[0]
 
 
@@ -40,5 +40,5 @@ def follow(earlier: Event | Launch, place: Place) -> None:
         with driver.relaxed(device):
             event = Event(device, key)
         event.precede(place.stream)
-    else:  # Its work was marked before it ended or began to capture.
+    else:  # A fence marked the stream's work before it ended or began to capture.
         waiting.poll(lambda: not waiting.is_busy(device, _core.HEAP_NEVER, key), None)

@@ -27,12 +27,12 @@ def note_met(key: int) -> None:
 
 
 def _has_company() -> bool:
-    """An empty capture would make another thread's synchronise fail, so it must not be made."""
+    """Whether other threads may use CUDA. An empty capture would make their synchronise fail."""
     return bool(_core.threads_alive()) and len(sys._current_frames()) > 1
 
 
 def start_counting() -> None:
-    """Take it that no capture is open. A device must be current."""
+    """Start counting from now, assuming that no capture is open. A device must be current."""
     global _last_key
     if not _has_company():
         _last_key = _core.capture_nothing() or _last_key
@@ -40,7 +40,7 @@ def start_counting() -> None:
 
 
 def may_be_open() -> bool:
-    """A device must be current."""
+    """Whether a capture that was never met may be open. A device must be current."""
     if _has_company() or _met_since:
         return True
     expected = _last_key + 1

@@ -1,7 +1,7 @@
 """The waits: bounded ones for the caller's own stream and for captures, and one for the device.
 
-None holds the device's lock or blocks in the driver, since the work may be waiting for this
-thread, or for another thread's miss.
+They poll without the device's lock, since the work may be waiting for this thread, or for another
+thread's miss. Only the wait for the whole device ends by blocking in the driver.
 """
 
 import os
@@ -19,9 +19,9 @@ from .device import Backoff, Device, get_device
 
 # How long to wait for what usually takes no time, such as a peer or news that a graph is gone
 BRIEFLY = 0.25
-# For another thread's capture to end, and for work that was fenced before a capture began
+# How long to wait for another thread's capture to end, or for work fenced before a capture began
 DURING_CAPTURE = 1.0
-# Even the shortest sleep takes tens of microseconds.
+# How long to spin before sleeping, since even the shortest sleep takes tens of microseconds
 _SPIN = 0.001
 
 _Result = TypeVar("_Result")
@@ -48,7 +48,7 @@ class _Unfinished(NamedTuple):
 
 
 def unfinished(device: int, epoch: int) -> list[_Unfinished]:
-    """The streams of any device that have yet to be seen past the epoch. It asks only events."""
+    """List the streams, on any device, not yet seen to pass the epoch. It queries only events."""
     with driver.relaxed(device):
         _core.fence(_core.ASK_NONE, Place(device, NO_STREAM))
     return list(map(_Unfinished._make, _core.unfinished_streams(epoch)))
@@ -81,8 +81,10 @@ def wait_for_own(device: Device, key: int, timeout: float) -> None:
 
 
 def outlast_captures(device: Device, timeout: float) -> bool:
-    """Whether a moment came with none open. The caller's own is not waited for, and nor is one
-    that has outlasted a wait already."""
+    """Wait until no capture is open, and return whether that happened.
+
+    It does not wait for the caller's own capture, or for one that has already outlasted a wait.
+    """
 
     def none_is_open() -> bool:
         with device.locked():
@@ -97,7 +99,8 @@ def outlast_captures(device: Device, timeout: float) -> bool:
 
 
 def ahead_of_captures(devices: Sequence[Device], recover: Callable[[], _Result]) -> _Result:
-    """Threads that capture in turn could otherwise leave no moment at which to release."""
+    """Run `recover` while new captures give way to it. Threads that capture in turn could otherwise
+    leave no moment at which to release memory."""
     token, thread = object(), _core.thread_serial()
     try:
         for device in devices:
@@ -116,15 +119,18 @@ def give_way(device: Device) -> None:
 
 
 def _is_in_the_way(device: Device) -> bool:
-    """Whether what other threads need in order to finish is in the caller's hands."""
+    """Whether the caller holds the lock or has a capture open, so that others may wait for it."""
     return bool(device.lock.depth or captures.open_now(_core.thread_serial()))
 
 
 def finish_work(
     device: Device, cores: list[_core.PoolCore], is_blocked: Callable[[], bool], for_peers: float
 ) -> None:
-    """Wait as CuPy's cudaFree would, unless a capture is open. Another device is waited for while
-    it holds a pending block, or for up to `for_peers` seconds while the cache `is_blocked`."""
+    """Wait for the device as CuPy's cudaFree would, unless a capture is open.
+
+    It also waits for other devices: without limit while they hold a pending block, and for up to
+    `for_peers` seconds while `is_blocked()` says that cache is still in use.
+    """
 
     def holding() -> list[_Unfinished]:
         any_pending = any(core.pending for core in cores)
@@ -146,7 +152,7 @@ def finish_work(
 
 def synchronize(device: Device) -> bool:
     """Wait for the whole device. Return False if a capture forbade that."""
-    if device.lock.depth:  # A capture that is beginning may be waiting for it.
+    if device.lock.depth:  # A thread in `no_new_captures` may be waiting for this lock.
         return bool(device.no_new_captures.run_if_free(partial(_synchronize, device), 0))
     with device.no_new_captures:
         return _synchronize(device)
@@ -167,7 +173,10 @@ def _synchronize(device: Device) -> bool:
 
 
 def _wait_without_synchronizing(device: Device) -> bool:
-    """A free is not promised to wait, so it is relied on only for streams that no event covers."""
+    """Wait for the device without breaking a capture: first for events, then by a free.
+
+    CUDA does not promise that a free waits, so it is relied on only for streams without an event.
+    """
     with device.locked():
         if not device.fence():
             return False
@@ -178,7 +187,7 @@ def _wait_without_synchronizing(device: Device) -> bool:
 
 
 def finish_work_despite_capture(device: Device) -> None:
-    """The last resort of a request, and the same wait that CuPy's pool would make."""
+    """Wait for the device during a capture, as CuPy's pool would. It is a request's last resort."""
     epoch = _core.tick()
     poll(lambda: not is_busy(device.index, epoch), None)
     with driver.relaxed(device.index):

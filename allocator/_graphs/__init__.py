@@ -1,1 +1,1 @@
-"""The two ends of a capture, and pausing a pool together with its graphs."""
+"""The two ends of a capture, launches, and pausing a pool together with its graphs."""

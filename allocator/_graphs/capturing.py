@@ -27,7 +27,10 @@ _LITTLE_CACHE = 2 * _core.HEAP_PAGE
 def begin(
     device: Device, stream: int, begin_capture: Callable[[], object], follows: int | None = None
 ) -> Capture | None:
-    """A client that will intercept the launches names the stream that the capture `follows`."""
+    """Prepare the cache, call `begin_capture`, and register the capture.
+
+    A client that will intercept the launches passes `follows`, the stream whose work they follow.
+    """
     index, home = device.index, stream if follows is None else follows
     deferred.process_frees()
     if device.recovering:
@@ -62,8 +65,11 @@ def begin(
 def end(
     device: Device, stream: int, end_capture: Callable[[], _Result], *, returns_graph: bool = True
 ) -> tuple[_Result, Capture | None]:
-    """Unless it `returns_graph`, the client may have a graph to launch even if it raises."""
-    deferred.process_frees()  # A client without the GIL leaves them queued.
+    """Scan the capture, call `end_capture`, and return its result with the capture.
+
+    With `returns_graph=False`, the client may have a graph to launch even if `end_capture` raises.
+    """
+    deferred.process_frees()  # A client without the GIL leaves its frees queued.
     graph, was_capturing = None, capture_on(stream)
     current = captures.at(Place(device.index, stream, was_capturing))
     here = (device.index, stream)
@@ -83,19 +89,20 @@ def end(
                 if capture.allocated_in and capture.follows and not failed:
                     with driver.relaxed(device.index):
                         memory = memory_of(capture)
-                        if memory.not_before:  # It is that of an earlier graph in the same pool.
+                        if memory.not_before:  # An earlier graph in the same pool has set it.
                             memory.not_before.precede(stream)
                         memory.not_before = Event(device.index, stream)
             with device.lock:
                 captures.reap(device.index, device.discarded)
-            if device.discarded or device.dropped:  # They were waiting for this moment.
+            if device.discarded or device.dropped:  # These wait for no capture to be open.
                 with device.locked():
                     device.process_events()
             trim(device)
 
 
 def _has_much_cache(device: Device) -> bool:
-    """A little is not worth a fence. What graphs hold may be cache by the time one has passed."""
+    """Whether there is enough cache to be worth a fence. Graphs' memory counts, since it may be
+    cache after the fence."""
     unused = 0
     for allocator in registry.allocators():
         if budget := allocator.budgets.get(device.index):
@@ -104,7 +111,8 @@ def _has_much_cache(device: Device) -> bool:
 
 
 def _cannot_afford_overlap(device: Device) -> bool:
-    """While captures overlap no fence begins and no graph is destroyed, so each one grows."""
+    """Whether room is too short to begin a capture while another is open. While captures overlap,
+    no fence runs and no graph is destroyed, so each capture needs new memory."""
     budgets = registry.overall_budgets(device.index)
     if not (budgets and all(each.options.max_wait for each in registry.allocators())):
         return False
@@ -114,9 +122,9 @@ def _cannot_afford_overlap(device: Device) -> bool:
 
 
 def _make_cache_adoptable(device: Device, key: int) -> bool:
-    """A capture cannot fence, so do it now: warm-up and capture must not need twice the memory.
+    """Fence now, since a capture cannot, so that it can reuse the memory of its warm-up.
 
-    `key` is the stream whose work the capture follows. Returns whether that may be unfinished.
+    `key` is the stream whose work the capture follows. Return whether that work may be unfinished.
     """
     with device.locked():
         device.process_events()
@@ -139,7 +147,8 @@ def _make_cache_adoptable(device: Device, key: int) -> bool:
 
 
 def _unfit_cache(device: Device, budgets: list[Budget]) -> list[DevicePool]:
-    """Where room is short, since releasing during the capture is a last resort."""
+    """List the pools whose cache should go back before the capture, because room is short and
+    releasing during a capture is a last resort."""
     if not (idle := sum([budget.core.idle for budget in budgets])):
         return []
     room = min(driver.free_bytes(), *[budget.room for budget in budgets])
@@ -153,7 +162,8 @@ def _unfit_cache(device: Device, budgets: list[Budget]) -> list[DevicePool]:
 
 
 def _may_release_cache(pool: DevicePool, room: int) -> bool:
-    """The capture can use its own pool's pages, and the segments of a warm-up."""
+    """Whether the pool's cache may go back before a capture. The capture's own pool keeps what the
+    capture can use: pages, or the segments of a warm-up."""
     entered = contexts.of_caller()
     in_use_elsewhere = contexts.is_open(pool.routes) and pool.routes not in entered
     serves_capture = pool.routes is entered[0] if entered else pool.name == DEFAULT_POOL

@@ -17,13 +17,14 @@ from .._slow_path.explanation import Exhausted
 from .._slow_path.temporaries import displaced_by, was_vacated
 from . import pausing
 
-# Gives an object whose `ptr` is that much pinned memory.
+# Allocates that many bytes of pinned memory, and returns an object with a `ptr`.
 PinnedAllocator = Callable[[int], Any]
 _Copy = tuple[int, int, int]  # the destination, the source and the size
 
 
 def needs_order(capture: Capture) -> GraphMemory | None:
-    """Raise if it cannot be launched. Unless it returns the graph's memory, just launch it."""
+    """Return the graph's memory if its launch must go through `launch`, or else None. Raise if the
+    graph uses a paused pool."""
     if pausing.halted:
         pausing.require_running(capture)
     memory = memories.get(capture)
@@ -75,7 +76,8 @@ def launch(
 
 
 def stop_ordering(capture: Capture) -> None:
-    """The program has taken the graph's handle, and may launch it unseen."""
+    """Prepare for unseen launches, since the program has taken the graph's handle. Raise if the
+    graph shares its temporaries."""
     memory = memories.get(capture)
     if memory and any(isinstance(each, SharedTemporaries) for each in memory.orders):
         raise RuntimeError(
@@ -89,14 +91,16 @@ def stop_ordering(capture: Capture) -> None:
 
 
 def _streams(device: int, since: int | None) -> set[Place]:
-    """All that are known, or those that may have been given work since the epoch."""
+    """Return the current stream, and those that may be busy with work from after `since`. With
+    None, return all known streams."""
     rows = _core.list_streams(since or 0)
     keys = [key for index, key, is_busy in rows if index == device and (is_busy or since is None)]
     return {Place(device, key) for key in (*keys, current_streams().get(device, 0))}
 
 
 def _follow_readers(shared: SharedTemporaries, place: Place, displaces: bool) -> None:
-    """Work on an array there may be on any stream that was used since the array was written."""
+    """Make the launch follow work on arrays in the shared memory. That work may be on any stream
+    that was used since the array was written."""
     readers, now = set[Place](), _core.tick()
     shared.ordered_at = shared.ordered_at or now
     if displaces or was_vacated(shared):

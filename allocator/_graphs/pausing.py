@@ -33,13 +33,14 @@ halted: dict[int, str] = {}
 
 
 class Client(Protocol):
-    """Each method is given a test of whether an address is the pool's, and bears repeating."""
+    """A library's part in a pause. `is_pools` says whether an address belongs to the pool. Both
+    methods must be idempotent."""
 
     def drop_caches(self, is_pools: Callable[[int], bool]) -> None:
         """Drop what the library has cached in a pool that is about to be paused."""
 
     def guard_arrays(self, name: str, is_pools: Callable[[int], bool], is_paused: bool) -> None:
-        """Have the pool's arrays raise when they are used, or no longer."""
+        """Make the pool's arrays raise on use if `is_paused`, and otherwise work again."""
 
 
 clients: list[Client] = []
@@ -61,7 +62,8 @@ def paused_array_error(name: str) -> RuntimeError:
 def pause(allocator: Allocator, state: PoolState, keep: bool) -> None:
     if not state.options.expandable:
         raise RuntimeError(f"the pool {state.name!r} cannot be paused without expandable=True")
-    if state.is_resuming and state.is_paused:  # Its recovery may be waiting for the caller.
+    # The resume's recovery may be waiting for the caller.
+    if state.is_resuming and state.is_paused:
         return
     _require_no_work_in_hand(state, "paused")
     with state.pause_lock:
@@ -104,8 +106,8 @@ def _whole(allocator: Allocator, state: PoolState, step: Callable[[], None]) -> 
 
 
 def _expose_objects_of(state: PoolState) -> None:
-    """Clients find arrays through the collector, and `gc.freeze()` hides whatever is older than it.
-    Freezing again afterwards could leak newer objects."""
+    """Undo a `gc.freeze()` that may hide the pool's arrays, which clients find through the
+    collector. It does not freeze again afterwards, since that could leak newer objects."""
     if gc.get_freeze_count() and not any(each is state for each in instances(PoolState)):
         gc.unfreeze()
 
@@ -115,7 +117,7 @@ def _membership(state: PoolState) -> Callable[[int], bool]:
 
 
 def _settle(allocator: Allocator, state: PoolState) -> None:
-    """It bears repeating."""
+    """Bring each device and the pool's arrays in line with `is_paused`. It is idempotent."""
     for pool in allocator.parts_of(state):
         if pool.frozen:
             staging.finish(pool.device.index)
@@ -131,7 +133,8 @@ def _settle(allocator: Allocator, state: PoolState) -> None:
             client.guard_arrays(state.name, _membership(state), state.is_paused)
         state.is_guarded = state.is_paused
     if not state.is_paused:
-        for budget in list(state.budgets.values()):  # also where nothing was left to map
+        # This includes devices with nothing left to map.
+        for budget in list(state.budgets.values()):
             budget.core.set_paused(False)
         halted.pop(state.id, None)
     state.is_halted, state.is_resuming = state.is_paused, False
@@ -165,7 +168,7 @@ def _save(allocator: Allocator, state: PoolState, keep: bool) -> None:
     reap_everywhere()
     halted[state.id], state.is_halted = state.name, True
     for device in list(devices.values()):
-        with device.lock:  # which also lets a request that is under way finish
+        with device.lock:  # Taking the lock also lets a request that is under way finish.
             if pool := allocator.device_pools.get(device.index, {}).get(state):
                 pool.routes.set_open(pool.core, False)
     for pool in allocator.parts_of(state):
@@ -189,7 +192,7 @@ def _freeze(state: PoolState, pool: DevicePool) -> list[Extent]:
     finish_work_on(device, [pool], waiting.BRIEFLY)
     is_synced = waiting.synchronize(device)
     with device.locked():
-        if not is_synced or device.capture_is_open():  # another library's
+        if not is_synced or device.capture_is_open():  # Another library has begun a capture.
             raise _capture_error(state, device)
         reclaim(pool, EVERYTHING, HowHard.ASKED)
         tidy(pool)
@@ -205,7 +208,8 @@ def _freeze(state: PoolState, pool: DevicePool) -> list[Extent]:
 
 
 def _room_for(extent: Extent) -> list[Piece]:
-    """Straight from the system, to which it goes back when it is dropped."""
+    """Allocate host memory for the extent's contents. It comes from mmap, so that dropping it
+    returns it to the system."""
     stretches = _core.contents(extent.handle)
     if not stretches:
         return []
@@ -228,7 +232,7 @@ def _copy(
 
 
 def _restore(allocator: Allocator, state: PoolState) -> None:
-    _settle(allocator, state)  # in case the last attempt failed even at that
+    _settle(allocator, state)  # The last pause or resume may have failed while settling.
     if not state.is_paused:
         return
     state.is_resuming = True
@@ -261,12 +265,12 @@ def _plan(pool: DevicePool) -> Plan:
 
 
 def _create_pages(pool: DevicePool, size: int) -> None:
-    """All or none, so that recovery finds the device as it was."""
+    """Create all of the pool's pages or none, so that recovery finds the device as it was."""
     try:
         pool.frozen = True
         for extent in extents_in(pool.core):
             _mapping_of(extent).renew(pool.device.index)
-        if size <= max(pool.room(), 0):  # A finalizer may have taken it.
+        if size <= max(pool.room(), 0):  # A finalizer may have taken the room.
             pool.core.set_paused(False)
     finally:
         if pool.core.paused:

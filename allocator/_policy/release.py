@@ -1,15 +1,19 @@
-"""How much idle memory a pool should give back or move before it grows, and which."""
+"""How much idle memory a pool should give back or move before it grows, and when."""
 
 from .._sizes import GiB, MiB
 
 # Idle memory up to this share of the peak is not worth moving or giving back.
 _TOLERATED_IDLE = 0.01
+# A program that repeats itself may hold the larger of this share and these bytes beyond its peak.
 _TOLERATED_IN_REPEATS, _LEAST_TOLERATED_IN_REPEATS = 0.2, 160 * MiB
+# Misses are rare while they are at most this share of the requests.
 _RARE = 0.1
-# Less than this is not worth a wait, or a second look.
+# Less memory than the larger of these is not worth a wait, or a later attempt to release it.
 _NEGLIGIBLE_SHARE = 1 / 32
 _NEGLIGIBLE_BYTES = 16 * MiB
+# A capture may need this many times the idle cache.
 _CAPTURE_GROWTH = 4
+# The shares of the capacity that graphs should leave free, and may take, before they share.
 _LEFT_BY_GRAPHS, _TAKEN_BY_GRAPHS = 1 / 8, 1 / 4
 _MOST_FREES_SKIPPED = 256
 _TOLERATED_WASTE = 8 * MiB
@@ -28,8 +32,10 @@ def allowance(reserved: int, watermark: int, peak: int) -> int:
 
 
 def moves_pages_in_a_repeat(reserved: int, peak: int, misses: int, served: int) -> bool:
-    """A program that repeats itself should stop calling the driver, unless that costs much memory
-    and its misses are rare."""
+    """Whether a program that repeats itself should still move pages rather than grow.
+
+    It should stop calling the driver, unless that costs much memory and its misses are rare.
+    """
     tolerated = max(peak * _TOLERATED_IN_REPEATS, _LEAST_TOLERATED_IN_REPEATS)
     return reserved > peak + tolerated and misses <= served * _RARE
 
@@ -51,13 +57,17 @@ def is_negligible(size: int, reserved: int) -> bool:
 
 
 def crowds_out_a_capture(idle: int, room: int) -> bool:
-    """Nothing can go back during a capture, and it may need several times what came before."""
+    """Whether the cache leaves a capture too little room. Releasing during a capture is a last
+    resort, and the capture may need several times what came before."""
     return idle * _CAPTURE_GROWTH > room
 
 
 def suits_a_capture(idle: int, reserved: int, floor: int, room: int) -> bool:
-    """Whether the cache is a warm-up's, and either whole or small beside the room. `floor` is what
-    CuPy's pool would hold, not counting graphs."""
+    """Whether the cache looks like a warm-up's, which the capture will reuse.
+
+    `floor` is what CuPy's pool would hold, not counting graphs. The cache must not be much larger,
+    and the pool must still hold about that much or have room for it.
+    """
     slack = max(_NEGLIGIBLE_BYTES, floor * _NEGLIGIBLE_SHARE)
     return idle <= floor + 2 * slack and floor <= max(reserved + slack, room)
 
@@ -72,5 +82,6 @@ def leaves_too_little(request: int, room: int, in_graphs: int, capacity: int) ->
 
 
 def frees_until_next_look(failed_looks: int) -> int:
-    """A device that is busy at every free must not make every free slow."""
+    """How many frees to let pass before `trim` tries again. It backs off, so that a device that is
+    always busy does not make every free slow."""
     return min(1 << min(max(failed_looks - 4, 0), 16), _MOST_FREES_SKIPPED)

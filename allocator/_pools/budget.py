@@ -13,7 +13,7 @@ UNLIMITED = 2**64 - 1
 
 
 class Budget:
-    """Making one does not start CUDA."""
+    """The limit and `max_cache` of one `PoolCore`. Creating a budget does not start CUDA."""
 
     def __init__(self, device: int, options: Options, core: _core.PoolCore) -> None:
         self.device = device
@@ -22,7 +22,7 @@ class Budget:
         self.given_limit = options.limit
         self.limit_is_settled = False
         self.closed = False
-        self.older_bytes = 0  # of the pools that it replaced, which count toward the limit too
+        self.older_bytes = 0  # held by the replaced pools; they count toward the limit too
         self.max_cache = UNLIMITED
         self._given_max_cache = options.max_cache
 
@@ -48,7 +48,7 @@ class Budget:
         self.given_limit, self.limit_is_settled = limit, True
 
     def set_closed(self, closed: bool) -> None:
-        """A closed pool keeps no cache."""
+        """Open or close the budget, and set `max_cache` to match: a closed pool keeps no cache."""
         self.closed = closed
         most = 0 if closed else self._given_max_cache
         self.max_cache = UNLIMITED if most is None else self.in_bytes(most)
@@ -59,7 +59,7 @@ class Budget:
 
 
 class HostBudget(Budget):
-    """Of overflow. The host's memory is the same for every device, so the limit covers them all."""
+    """A budget for overflow. All devices share the host's memory, so one limit covers them all."""
 
     def __init__(
         self, device: int, limit: int, core: _core.PoolCore, on_each_device: Mapping[int, Budget]

@@ -1,4 +1,4 @@
-"""`with pool:`. A pool is named here by its routes."""
+"""The open `with pool:` contexts. This module identifies a pool by its `Routes`."""
 
 from collections.abc import Iterator
 
@@ -21,7 +21,10 @@ def enter(pool: _core.Routes, instead_of: _core.Routes) -> None:
 
 
 def leave(pool: _core.Routes) -> bool:
-    """Generators can leave contexts out of order, and even from another task or thread."""
+    """Close the pool's innermost context, and return False if it has none open.
+
+    Generators can leave contexts out of order, and even from another task or thread.
+    """
     scope = next((scope for scope in _own() if scope.pool is pool), None)
     with registry.lock:
         if scope is None:

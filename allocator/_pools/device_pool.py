@@ -18,7 +18,7 @@ from .budget import UNLIMITED, Budget, HostBudget
 
 
 class DevicePool:
-    """All that changes it needs the device's lock."""
+    """One pool's memory on one device. Changing it needs the device's lock."""
 
     watermark: int  # the most that it has needed; anything above is surplus
 
@@ -44,11 +44,11 @@ class DevicePool:
             self.store = Pages(core, device, self.room)
         else:
             self.store = Segments(core, allocate, self.room, device.discarded, is_native=not raw)
-        self.reserve_addresses = range(0)  # where it was first mapped
-        # A place in its reserve, which moves down from the far end
+        self.reserve_addresses = range(0)  # where the reserve was first mapped
+        # The segment and offset where small arrays start. It moves down from the reserve's end.
         self.small_arrays_from: tuple[_core.Segment, int] | None = None
         self.frozen = False  # A pause or a resume is working on its extents without the lock.
-        self.backup: dict[int, list[Piece]] = {}  # while it is paused, by extent's address
+        self.backup: dict[int, list[Piece]] = {}  # saved contents while paused, by extent address
         self.start_over()
 
     @property
@@ -83,21 +83,24 @@ class DevicePool:
             self.core.limit_waste(*waste_limits(self.capacity - self.watermark))
 
     def start_over(self) -> None:
-        """After an explicit release, what the program needed before says nothing."""
+        """Forget the watermark and the peak, since after a release the past predicts nothing."""
         self.watermark = 0
         self.core.start_over()
         self.raise_watermark()
 
 
 class PinnedPool:
-    """`drop_finished` has a client let go of what finished copies kept, and of its own cache."""
+    """The pool of pinned host memory, which all devices share.
+
+    `drop_finished` makes the client drop the buffers of finished copies, and its own cache.
+    """
 
     frozen = False
 
     def __init__(self, limit: int, drop_finished: Callable[[], object]) -> None:
         self.limit, self.drop_finished = limit, drop_finished
         self.closed = False
-        self.client_has_cache = False  # of its own, from before
+        self.client_has_cache = False  # The pool that this one replaced still has free blocks.
         self.lock = _core.Lock()  # Taken before any device's. A hit and a free take neither.
         self.core, self.routes = _core.PoolCore(HOST, 0), _core.Routes()
         self.core.limit_waste(*waste_limits(_core.HEAP_SIZE_MAX))

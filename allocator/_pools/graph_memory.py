@@ -13,11 +13,11 @@ from .device_pool import DevicePool
 
 
 class LaunchOrder:
-    """Graphs that share temporaries must not run at the same time."""
+    """Serialises the launches of graphs that share temporaries, which must not run at once."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.ahead: list[Event | Launch] = []  # of the next launch
+        self.ahead: list[Event | Launch] = []  # the work that the next launch must follow
 
 
 class SharedTemporaries(LaunchOrder):
@@ -27,12 +27,13 @@ class SharedTemporaries(LaunchOrder):
         super().__init__()
         self.pool = pool
         self.arenas: dict[int, _core.Arena] = {}  # by the key of the stream that they were made on
-        self.written: dict[GraphMemory, list[range]] = {}  # by each graph
-        self.borrowers: set[Place] = set()  # the streams that have put ordinary arrays there
-        self.ordered_at = 0  # the epoch up to which launches follow the readers of arrays there
+        self.written: dict[GraphMemory, list[range]] = {}  # the addresses that each graph writes
+        self.borrowers: set[Place] = set()  # streams that have put ordinary arrays in this memory
+        # Launches already follow the work that was queued on arrays in this memory by this epoch.
+        self.ordered_at = 0
         self.is_launching = False
         self.any_untracked = False
-        self.host_buffers: list[tuple[int, Any]] = []  # each after its size
+        self.host_buffers: list[tuple[int, Any]] = []  # the size and owner of each pinned buffer
 
 
 class Temporaries(NamedTuple):
@@ -44,7 +45,7 @@ class Temporaries(NamedTuple):
 
 
 class GraphMemory:
-    """Needs the device's lock, except to launch.
+    """The arenas of a graph, or of graphs that share. All but a launch needs the device's lock.
 
     While a capture is open, each of its streams reuses its own temporaries. When it closes they
     become spare, which any later capture here may use. When the last graph is gone, the spare
@@ -53,8 +54,10 @@ class GraphMemory:
 
     def __init__(self, *, is_shared: bool = False) -> None:
         self.orders: list[LaunchOrder] = [LaunchOrder()] if is_shared else []
-        self.temporaries: list[Temporaries] = []  # unless it is shared, or has lent them
-        self.not_before: Event | None = None  # the work on the cache that it took
+        # What other graphs may borrow. It is empty if the memory is shared, or once it is lent.
+        self.temporaries: list[Temporaries] = []
+        # Launches wait for this event, which follows the work on the cache that the capture took.
+        self.not_before: Event | None = None
         self.last_launch: Event | Launch | None = None
         self._is_shared = is_shared
         self._members: set[Capture] = set()
@@ -95,9 +98,11 @@ class GraphMemory:
         return self._open[pool, place]
 
     def _choose_heir(self, pool: DevicePool, place: Place, capture: Capture) -> None:
-        """Eager work on an untracked stream may still be reading an output, so the memory must go
-        on waiting for that stream. No fence comes before an external capture, so the stream's next
-        one could use no other cache."""
+        """Send the spare memory back to the capture's stream in the end, in two cases.
+
+        On an untracked stream, eager work may still be reading an output. And no fence precedes an
+        external capture, so the stream's next capture could use no other cache.
+        """
         self._streams.add(place.stream)
         self.any_untracked |= not _core.is_tracked(place.stream)
         if len(self._streams) > 1:
@@ -122,7 +127,7 @@ class GraphMemory:
 
 
 memories: dict[Capture, GraphMemory] = {}
-lenders: dict[Capture, GraphMemory] = {}  # those that have had temporaries
+lenders: dict[Capture, GraphMemory] = {}  # the graphs that have had temporaries to lend
 
 
 def memory_of(capture: Capture) -> GraphMemory:

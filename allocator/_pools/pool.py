@@ -23,7 +23,8 @@ class PoolState:
         self.name = name
         self.options = options
         self.is_overflow = is_overflow
-        self.overflow: PoolState | None = None  # which has what does not fit, once there is any
+        # The host pool for what does not fit, made on demand
+        self.overflow: PoolState | None = None
         self.id = next(_pool_ids)
         self.closed = False
         self.pause_lock = _core.Lock()  # held while it is being paused or resumed
@@ -37,7 +38,7 @@ class PoolState:
         self.shared_graphs: dict[int, GraphMemory] = {}
 
     def share_memory_with(self, capture: Capture) -> None:
-        """Make it one of the graphs that `pool=` has share."""
+        """Make the graph share memory with the others that were captured with this `pool=`."""
         self.shared_graphs.setdefault(capture.device, GraphMemory(is_shared=True)).admit(capture)
 
     def require_open(self) -> None:
@@ -62,10 +63,10 @@ class OldPools(Protocol):
         """Return the limit on the current device, or 0 if there is none."""
 
     def cached_bytes(self, device: int) -> int:
-        """What they could give back. The device must be current."""
+        """Return the bytes that they could give back. The device must be current."""
 
     def held_bytes(self) -> int:
-        """All that they hold on the current device."""
+        """Return all the bytes that they hold on the current device."""
 
     def may_empty_unasked(self) -> bool: ...
 
@@ -89,11 +90,11 @@ class Allocator:
         self.overflow_budgets: dict[int, Budget] = {}
         # By device, under its lock. A closed pool stays for as long as it has memory.
         self.device_pools: dict[int, dict[PoolState, DevicePool]] = {}
-        # Those that may have memory to give back even while the overall cache is under `max_cache`
+        # By device, the pools that `trim` checks even while the overall cache is under `max_cache`
         self._watched: dict[int, dict[DevicePool, None]] = {}
 
     def budget(self, device: int, pool: PoolState | None = None) -> Budget:
-        """One pool's, or the overall one."""
+        """Return the pool's budget on the device, or without a pool the overall budget."""
         owner = pool or self
         if device in owner.budgets:
             return owner.budgets[device]
@@ -111,26 +112,30 @@ class Allocator:
         return budgets.setdefault(device, HostBudget(device, self.options.overflow, core, budgets))
 
     def count_old_pools(self, device: int) -> None:
-        """They only ever shrink, so a stale figure is safe. The device must be current."""
+        """Update the bytes that the replaced pools hold. They only shrink, so a stale figure is
+        safe. The device must be current."""
         if self.old_pools:
             self.budget(device).older_bytes = self.old_pools.held_bytes()
 
     def settle_limit(self, device: int) -> Budget:
-        """Inherit the current device's limit. It waits until now because asking starts CUDA."""
+        """Return the overall budget, which on first use inherits the replaced pools' limit.
+
+        Reading that limit starts CUDA, so it is put off until now. The device must be current.
+        """
         budget = self.budget(device)
         if self.old_pools and not budget.limit_is_settled:
             budget.set_limit(self.old_pools.limit() or budget.given_limit)
         return budget
 
     def pools_on(self, device: int) -> list[DevicePool]:
-        """A copy, since another thread or a finalizer may add or remove one."""
+        """Return a copy, since another thread or a finalizer may add or remove a pool."""
         return list(self.device_pools.get(device, {}).values())
 
     def watched(self, device: int) -> dict[DevicePool, None]:
         return self._watched.setdefault(device, {})
 
     def parts_of(self, pool: PoolState) -> list[DevicePool]:
-        """Its memory on each device."""
+        """List the pool's part on each device that has one."""
         return [part for pools in list(self.device_pools.values()) if (part := pools.get(pool))]
 
     def overflow_bytes(self, device: int, pool: PoolState | None) -> int:

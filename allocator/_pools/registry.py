@@ -11,7 +11,7 @@ from .pool import Allocator
 
 # Guards names, contexts and installation. It is never held while waiting for anything.
 lock = _core.Lock()
-# Told when the first allocator appears and when the last is gone
+# Called with True when an allocator is registered, and with False when the last is gone
 listeners: list[Callable[[bool], None]] = []
 
 
@@ -25,7 +25,7 @@ class ClientCache(Protocol):
 
 
 client_caches: list[ClientCache] = []
-pinned_pools: list[PinnedPool] = []  # those that are open, or still have memory
+pinned_pools: list[PinnedPool] = []  # the pools that are open, or still have memory
 _allocators: dict[Allocator, None] = {}
 
 
@@ -45,7 +45,9 @@ def overall_budgets(device: int) -> list[Budget]:
 def remember(allocator: Allocator) -> None:
     if allocator not in _allocators:
         with lock:
-            _allocators[allocator] = None  # first, since another's finalizer may run at any point
+            # Register it before telling the listeners, since another allocator's finalizer may run
+            # at any point and must not find the registry empty.
+            _allocators[allocator] = None
             for listener in listeners:
                 listener(True)
 

@@ -9,7 +9,7 @@ _blocks: dict[int, tuple[_core.PoolCore, int, int]] = {}
 
 
 class Entry:
-    """The block counts as shared, once, for as long as any of its entries lives."""
+    """Marks a block as shared while it lives. A block with several entries counts once."""
 
     def __init__(self, core: _core.PoolCore, address: int, size: int) -> None:
         self._blocks = _blocks

@@ -20,7 +20,7 @@ from .reclaim import reap_everywhere
 
 # The driver does not give out quite all that it reports as free.
 _MARGIN = 16 * MiB
-_MOST_TRIED = 64  # which covers two of the largest pages
+_MOST_TRIED = 64  # In steps of 8 MiB, this many sizes span two of the largest pages.
 _CACHE = _core.ARENA_STREAM, _core.ARENA_UNOWNED
 
 
@@ -54,7 +54,8 @@ def largest_request(allocator: Allocator, state: PoolState, index: int) -> int:
 
 
 def _with_partly_used_pages(pool: DevicePool, whole_pages: int) -> int:
-    """A request may also lie on the free ends of pages that live arrays keep."""
+    """Return the largest request that `whole_pages` bytes can serve, given that it may also use the
+    free ends of pages that live arrays keep."""
     anywhere, idle = ALL_CACHED._replace(unmapped=True), extents_in(pool.core, ALL_CACHED)
 
     def fits(size: int) -> bool:
@@ -94,7 +95,8 @@ def _free_runs(pool: DevicePool, droppable: Set[int]) -> list[range]:
 
 
 def _releasable(pool: DevicePool, runs: list[range], is_own: bool) -> int:
-    """A pool moves the pages of its own reserve, and otherwise keeps it."""
+    """Return the bytes of the extents that lie wholly within the runs. A reserve is never released,
+    so it counts only for its own expandable pool, which can move its pages."""
     starts = [run.start for run in runs]
     free = [
         extent

@@ -40,7 +40,8 @@ def empty(
     stream: int | None = None,
     old_pools: OldPools | None = None,
 ) -> bool:
-    """It waits for as long as that takes. False if a capture forbade it."""
+    """Give back all the pools' idle memory, waiting for the device as long as that takes. Return
+    False if a capture forbade it."""
     if is_dormant():
         return True
     if deferred.quarantine:

@@ -26,6 +26,7 @@ class Exhausted(MemoryError):
 
 
 def meet(request: BulkRequest) -> None:
+    """Get the memory for a bulk request, with recovery if need be, or raise."""
     with request.device.locked():
         if request.take() or request.grow():
             return
@@ -176,7 +177,7 @@ class _Diagnosis:
         return Holders.of(blocks, "Held at the failure", recording.attribution(), _HOLDERS_NAMED)
 
     def reasons(self) -> Iterator[tuple[str, str, object]]:
-        """Each source of memory, why it did not serve, and whether it had a part in the failure."""
+        """Yield each source of memory, why it did not serve, and whether it mattered."""
         attempts, figures = self.attempts, self.figures
         # Nothing that is held or freed matters to a request that could never fit.
         could_fit = not attempts.hopeless

@@ -34,7 +34,7 @@ def open_allocator(raw: RawAllocator | None, options: Options) -> Allocator:
 
 
 def open_pool(allocator: Allocator, name: str, given: Mapping[str, Any]) -> PoolState:
-    """Get or create."""
+    """Return the pool of that name, creating it if need be."""
     with registry.lock:
         pool = allocator.default if name == DEFAULT_POOL else allocator.named.get(name)
         if pool:
@@ -50,7 +50,7 @@ def open_pool(allocator: Allocator, name: str, given: Mapping[str, Any]) -> Pool
 def open_reserved_pool(
     allocator: Allocator, name: str, given: Mapping[str, Any], device: int
 ) -> PoolState:
-    """The same, with its reserve. If that cannot be had, a pool that is new is closed again."""
+    """Open the pool and take its reserve. If that fails, a newly created pool is closed again."""
     with registry.lock:
         is_new = name != DEFAULT_POOL and name not in allocator.named
         pool = open_pool(allocator, name, given)
@@ -90,7 +90,7 @@ def _serve(
             reserve.take(allocator, pool, place[0])
         return (allocator.guarded_serve or miss.serve)(allocator, pool, size, Place(*place), hook)
     finally:
-        if allocator.closed:  # meanwhile, so it may have been forgotten
+        if allocator.closed:  # It was closed meanwhile, and may have left the registry.
             registry.remember(allocator)
             abandon(allocator)
 
@@ -133,7 +133,7 @@ def close(allocator: Allocator) -> None:
 
 
 def abandon(allocator: Allocator) -> None:
-    """`close` for a destructor, which must not wait. Nothing can allocate from it any more."""
+    """Close an allocator that is no longer in use. Destructors call it, so it never waits."""
     _mark_closed(allocator)
     for index in list(allocator.device_pools):
         _core.notify(index)

@@ -24,7 +24,7 @@ _DRAINED = 1 / 64
 
 
 class _WorthWaiting(Exception):
-    """If the request's own stream finished, the pool could hold much less."""
+    """Raised to leave the lock and wait for the request's stream, after which much can go back."""
 
 
 def serve(
@@ -59,8 +59,8 @@ def serve(
 
 
 def _is_tight(request: Request, had_room: bool) -> bool:
-    """Whether CuPy's pool would have had to empty its cache. A job that has only just fitted may
-    not fit among the segments that it leaves behind, so its next run starts from none again."""
+    """Whether CuPy's pool would have had to empty its cache. A job that only just fitted may not
+    fit among the segments that it leaves behind, so its next run starts with an empty cache."""
     pool = request.pool
     is_full = not had_room or pool.core.floor > pool.capacity
     return is_full and pool.releases_unasked and pool.store.release_waits
@@ -81,8 +81,10 @@ def _from_cache(request: Request) -> _core.Block | None:
 
 
 def _from_other_pools(request: Request) -> _core.Block | None:
-    """Any request may take over a closed pool's segment, and a capture one of the pools around it.
-    One from cudaMalloc could never be paused."""
+    """Take over an idle segment of a closed pool, or in a capture also of an enclosing pool.
+
+    An expandable pool takes none that came from cudaMalloc, since that could never be paused.
+    """
     pool, allocator = request.pool, request.allocator
     if request.capture:
         around, most = (allocator.default.routes, *contexts.of_caller()), EVERYTHING

@@ -21,7 +21,7 @@ from .._stores.extents import EVERYTHING, Fit
 from .._stores.protocol import Need, Plan, is_out_of_memory
 from .reclaim import HowHard, can_release_unasked, reclaim
 
-# Other threads may take what a wait has freed, or cut it short with a capture.
+# How many times to wait. Other threads may take what a wait frees, or cut it short with a capture.
 _WAITS = 64
 
 
@@ -30,7 +30,8 @@ class PinnedExhausted(MemoryError):
 
 
 def serve(pool: PinnedPool, size: int, is_staged: bool, is_apart: bool) -> _core.Block:
-    """It waits only rather than fail, and never for a staged upload, which has a fallback.
+    """Serve a request or raise. It waits only if it would otherwise fail, and never for a staged
+    upload, which has a fallback.
 
     With `is_apart`, it gets a new segment if there is room, rather than part of a larger one.
     """
@@ -154,7 +155,7 @@ def _recover(pool: PinnedPool, size: int) -> _core.Block | None:
 
 
 def _finish_work(pool: PinnedPool) -> bool:
-    """Wait for the devices. Return False if a capture forbids that, or it could free nothing."""
+    """Wait for the devices. Return False if a capture forbids that, or there is nothing to free."""
     if not (pool.devices and (pool.core.reserved or pool.client_has_cache or pool.discarded)):
         return False
     for device in pool.devices:

@@ -17,13 +17,14 @@ Pool = DevicePool | PinnedPool
 
 
 class HowHard(IntEnum):
-    UNASKED = 0  # only what waits for nothing, as far as the last fence could see
-    TRIMMING = 1  # the same, but another library's use of an exported array is no obstacle
+    UNASKED = 0  # Release only if the last fence shows that nothing would wait.
+    TRIMMING = 1  # As UNASKED, but a recent export to another library is no obstacle.
     ASKED = 2  # The driver may wait for the device.
 
 
 def can_release_unasked(pool: Pool, how_hard: HowHard = HowHard.UNASKED) -> bool:
-    """It takes a fence that was run under this hold of the lock."""
+    """Whether a release would neither wait nor break a capture. The caller must have fenced since
+    it took the lock."""
     if not pool.store.release_waits:
         return not any(device.found & _core.FOUND_CAPTURE for device in pool.devices)
     now, heeds_exports = time.monotonic(), how_hard == HowHard.UNASKED
@@ -42,7 +43,7 @@ def reclaim(
 ) -> int:
     """Release idle extents that `choose` picks until they add up to `goal`, and return their bytes.
 
-    It needs the pool's lock. Where it was asked to, the caller has seen that no capture is open.
+    It needs the pool's lock. With `HowHard.ASKED`, the caller answers for any open capture.
     """
     is_timed = how_hard < HowHard.ASKED and pool.store.release_waits
     released = 0
@@ -71,7 +72,8 @@ def reclaim(
 
 
 def reap_everywhere() -> None:
-    """A graph that spans devices is known only to the one where its capture began."""
+    """Process frees, and reap graphs on every device, since a graph that spans devices is known
+    only to the one where its capture began."""
     deferred.process_frees()
     for device in list(devices.values()):
         device.reap_graphs()

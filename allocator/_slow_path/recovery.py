@@ -23,7 +23,7 @@ from . import temporaries
 from .reclaim import HowHard, finish_work_on, reap_everywhere, reclaim
 from .request import Request
 
-# Other threads may take what a wait has freed, or cut it short with a capture.
+# How many times to wait. Other threads may take what a wait frees, or cut it short with a capture.
 _WAITS = 4
 
 _this_thread = threading.local()
@@ -47,7 +47,7 @@ class CacheInTheWay(Exception):
 
 
 def most_possible(request: Request) -> int:
-    """More than this would not fit even if all else were freed."""
+    """Return the largest request that could fit if everything else were freed."""
     pool = request.pool
     if pool.store.is_native:
         return pool.capacity
@@ -71,7 +71,8 @@ def _recover(request: Request, attempts: Attempts) -> _core.Block | None:
     captures.stop_holding_transient_blocks()
     with device.locked():
         for budget in request.pool.budget, request.pool.overall:
-            budget.device_bytes = driver.total_bytes(device.index)  # A simulated one can change.
+            # A simulated device can change its size.
+            budget.device_bytes = driver.total_bytes(device.index)
         request.allocator.count_old_pools(device.index)
         attempts.hopeless = request.rounded > most_possible(request)
         request.is_urgent = True
@@ -84,7 +85,7 @@ def _recover(request: Request, attempts: Attempts) -> _core.Block | None:
     for graph in captures.living():
         graph.uses.drop_neighbours()
     attempts.collected = True
-    with driver.relaxed(device.index):  # What their finalizers destroy must not break a capture.
+    with driver.relaxed(device.index):  # Finalizers that call CUDA must not break a capture.
         for cache in [] if attempts.capture_open else registry.client_caches:
             cache.drop()
         gc.collect()
@@ -135,7 +136,7 @@ def _make_room(request: Request, attempts: Attempts) -> _core.Block | None:
         with device.locked():
             if block := attempt():
                 return block
-            if device.capture_is_open():  # It has only just begun.
+            if device.capture_is_open():  # A capture has begun since the check above.
                 continue
             is_worth_waiting = _waiting_could_help(request)
         if not request.purpose and (block := temporaries.borrow_for_array(request)):
@@ -148,7 +149,8 @@ def _make_room(request: Request, attempts: Attempts) -> _core.Block | None:
 
 
 def _attempt(request: Request, attempts: Attempts, *, waited: bool) -> _core.Block | None:
-    """It is first made without waiting for the device, which may be waiting for this thread."""
+    """Try the cache, growing and releasing, in that order. The first attempt comes before any wait,
+    since the device may be waiting for this thread."""
     request.device.process_events()
     request.fence()
     # Splitting a segment that is much too large could pin it, but is better than a stall.
@@ -205,7 +207,8 @@ def _within_capture(request: Request, attempts: Attempts) -> _core.Block | None:
         spared = [pool for pool in donors_of(request) if not pool.options.release_before_grow]
         if device.reentered or not _waiting_could_help(request, spared):
             return None
-    if request.place.capture and waiting.is_busy(*work):  # It may be waiting for this thread.
+    # The unfinished work may be waiting for this thread.
+    if request.place.capture and waiting.is_busy(*work):
         return None
     waiting.finish_work_despite_capture(device)
     with device.locked():
@@ -222,7 +225,8 @@ def donors_of(request: Request, spared: Sequence[DevicePool] = ()) -> list[Devic
 def _releasing_could_help(
     request: Request, plan: Plan, admitted: BlockFilter, spared: Sequence[DevicePool]
 ) -> bool:
-    """If not, nothing is released, and the failure leaves the allocator as it was."""
+    """Whether releasing the admitted cache could make the plan fit. If not, nothing is released, so
+    a failed request leaves the allocator as it was."""
     own, old_pools = request.pool, request.allocator.old_pools
     idle = {pool: plan.spares(pool.store.idle(admitted)) for pool in donors_of(request, spared)}
     old_cache = old_pools.cached_bytes(request.device.index) if old_pools else 0
@@ -252,7 +256,7 @@ def _waiting_could_help(request: Request, spared: Sequence[DevicePool] = ()) -> 
             for large in (False, True)
             if not request.purpose
         )
-        or plan.least < request.plan().least  # It could build on pages where they lie.
+        or plan.least < request.plan().least  # After a wait, it could use more pages in place.
         or _releasing_could_help(request, plan, ALL_CACHED, spared)
     )
 
@@ -260,7 +264,7 @@ def _waiting_could_help(request: Request, spared: Sequence[DevicePool] = ()) -> 
 def _release(
     request: Request, attempts: Attempts, waited: bool, spared: Sequence[DevicePool] = ()
 ) -> _core.Block | None:
-    """Release just enough, and after a wait everything."""
+    """Release just enough cache, and grow. If that fails after a wait, release all of it."""
     device, own = request.device, request.pool
     for everything in (False, True) if waited else (False,):
         if not _releasing_could_help(request, plan := request.plan(), PASSED, spared):
@@ -287,7 +291,10 @@ def make_room_without_collecting(request: Request) -> _core.Block | None:
 
 
 def _call_back(request: Request, attempts: Attempts) -> _core.Block | None:
-    """Once each, and then for as long as they set records for memory freed, so it must end."""
+    """Call the on_oom callbacks, retrying the request after each.
+
+    Another round follows only if the total freed has reached a new high, so the loop must end.
+    """
     callbacks = list(request.allocator.oom_callbacks.values())
     attempts.inside_callback = getattr(_this_thread, "calling_back", False)
     if attempts.inside_callback or request.place.capture:  # Their work would be captured.

@@ -20,7 +20,8 @@ from .._stores.extents import EVERYTHING, Fit
 from .._stores.protocol import Need, Plan, is_out_of_memory
 from .reclaim import can_release_unasked
 
-# Given a device and a size, a context around each driver allocation, to be told its address
+# Given a device and a size, returns a context to enter around each driver allocation. The new
+# address is appended to the list that the context yields.
 GrowthHook = Callable[[int, int], AbstractContextManager[list[int]]]
 
 
@@ -29,15 +30,16 @@ def no_hook(device: int, size: int) -> AbstractContextManager[list[int]]:
 
 
 class Request:
-    """Its methods need the device's lock."""
+    """The state of one miss. Its methods need the device's lock."""
 
-    purpose = ""  # It is set only for a `BulkRequest`.
+    purpose = ""  # What a `BulkRequest` is for, in the error's words. Others have none.
     capture: captures.Capture | None = None
-    missed = False  # It has had to go to the device.
-    is_urgent = (
-        False  # It would otherwise fail, so no search is too long and no cache worth keeping.
-    )
-    is_change = is_costly = waited = False
+    missed = False  # The cache could not serve it, so it has tried to grow.
+    # It would otherwise fail, so no search is too long and no cache worth keeping.
+    is_urgent = False
+    is_change = False  # It brings a new stream, peak or size; see "Changes" in architecture.md.
+    is_costly = False  # It is a repeat that cannot afford to grow; see `can_afford`.
+    waited = False
 
     def __init__(
         self, allocator: Allocator, state: PoolState, size: int, place: Place, hook: GrowthHook
@@ -67,19 +69,21 @@ class Request:
 
     @property
     def arena(self) -> _core.Arena:
-        # Another thread may have done any of these while this one waited without the lock.
+        # While this thread waited without the lock, another may have retired the arena, or paused
+        # or closed the pool.
         if self._arena.retired or self.state.is_halted or self.pool.closed:
             self._find_arena()
         return self._arena
 
     @property
     def spare_until(self) -> int:
-        """A program that repeats itself will want all that it has freed since its last change."""
+        """The epoch after which freed memory is kept rather than moved or released. A program that
+        repeats itself will want all that it has freed since its last change."""
         spares = not (self.is_change or self.is_urgent or self.is_costly)
         return self.pool.core.changed_at if spares else ANY_TIME
 
     def can_afford(self, growth: int) -> bool:
-        """Whether a repeat may grow by so much, rather than move or give back what it spares."""
+        """Whether a repeating program may grow by so much, rather than move or release cache."""
         core = self.pool.core
         figures = core.reserved + self.rounded, core.peak_demand, core.misses, core.served
         if not self.pool.store.release_waits and moves_pages_in_a_repeat(*figures):
@@ -105,8 +109,11 @@ class Request:
         return self.device.fence(self.place.stream)
 
     def usable(self, last_resort: bool = False) -> BlockFilter:
-        """What may be given to this request where it lies. A graph can be launched on any stream,
-        so a capture follows no earlier work, unless its launches will, or it would fail."""
+        """Return the filter for cache that this request may use in place.
+
+        A graph can be launched on any stream, so a capture cannot rely on stream order. It does so
+        only if its launches will follow that stream, or as a last resort.
+        """
         also, lends = None, bool(self.capture) or self.pool.options.share_streams
         if self.capture and self.capture.external:
             also = self.pool.routes.arena(self.pool.core, self.place, True)
@@ -120,7 +127,8 @@ class Request:
         return usable
 
     def _movable(self, usable: BlockFilter) -> BlockFilter:
-        """A graph's arena has no stream, so what moves there must have no work left on it."""
+        """Narrow the filter to what may be moved into the request's arena. A graph's arena has no
+        stream, so memory that moves there must have no work left on it."""
         return usable._replace(stream=PASSED.stream) if self.place.capture else usable
 
     def take(
@@ -154,7 +162,8 @@ class Request:
         return None
 
     def plan(self, usable: BlockFilter | None = None) -> Plan:
-        """A graph keeps its memory for life, so it is given no more than it asks for."""
+        """Plan how to grow. A graph keeps its memory for life, so a capture's new segment goes to
+        the unowned cache, and the graph takes only what it asked for."""
         pool, usable = self.pool, usable or self.usable()
         lend = self.capture and pool.store.is_native and pool.store.release_waits
         movable = self._movable(self.usable())._replace(also=None, freed_by=self.spare_until)
@@ -176,7 +185,7 @@ class Request:
     def grow(
         self, plan: Plan | None = None, *, surplus: int = 0, last_resort: bool = False
     ) -> _core.Block | None:
-        """Get new memory, within the limits. None if there is no room."""
+        """Get new memory within the limits, and take a block. Return None if there is no room."""
         self.missed = True
         while True:
             usable = self.usable(last_resort)
@@ -193,7 +202,7 @@ class Request:
             plan = None
 
     def _add(self, plan: Plan, size: int) -> tuple[bool, Fit | None]:
-        """Whether there was room, and what the plan returned."""
+        """Carry out the plan. Return whether there was room, and the plan's result."""
         if size > max(self.pool.room(), 0):
             return False, None
         with (self.hook if size else no_hook)(self.place.device, size) as addresses:
@@ -209,7 +218,7 @@ class Request:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Counts a wait in the stats. It needs no lock."""
+        """Count a wait in the stats. It needs no lock."""
         core, started = self.pool.core, time.monotonic_ns()
         core.count(_core.COUNT_WAITS, not self.waited)
         self.waited = True
@@ -248,7 +257,7 @@ class BulkRequest(Request):
         return self._plan()
 
     def take(self, usable: BlockFilter = NOTHING, **_: object) -> _core.Block | None:
-        """Recovery only asks whether there is a result."""
+        """Return a stand-in for a block once the need is met. Recovery only tests it for truth."""
         return cast("_core.Block", self) if self._is_met() else None
 
     def adopt(self, usable: BlockFilter, donors: list[DevicePool], most: int) -> None:

@@ -21,7 +21,7 @@ _SMALL_BATCH = 32
 
 
 def take(allocator: Allocator, state: PoolState, index: int) -> None:
-    """Take the pool's reserve once. The default pool's comes first, lest another pool take it."""
+    """Take the pool's reserve once. The default pool's goes first, so that it is sure of room."""
     device = get_device(index)
     for each in dict.fromkeys((allocator.default, state)):
         if not each.options.reserve or allocator.budget(index, each).core.reserve:
@@ -34,13 +34,13 @@ def take(allocator: Allocator, state: PoolState, index: int) -> None:
 
 
 def give_up(pool: DevicePool) -> None:
-    """It becomes ordinary cache. It needs no lock."""
+    """Turn the pool's reserve into ordinary cache. It needs no lock."""
     if pool.core.reserve:
         pool.core.set_reserve(0, 0)
 
 
 def serve(request: Request) -> _core.Block | None:
-    """Try all that could spare the pool a call to the driver, whatever that costs in packing."""
+    """Serve the request from any cache that fits, however poorly, to avoid calling the driver."""
     usable, core = request.usable(), request.pool.core
     # Other streams' caches come last, since they will want them again.
     for admitted in usable._replace(lends=False), usable:
@@ -53,7 +53,8 @@ def serve(request: Request) -> _core.Block | None:
 
 
 def _set_aside_for_small(request: Request, fit: Fit, admitted: BlockFilter) -> bool:
-    """Put small arrays at the far end, lest one that lives on cut the reserve in two."""
+    """Give the arena room at the reserve's far end, so that a long-lived small array does not cut
+    the reserve in two. Return whether that worked."""
     pool, size = request.pool, min(request.rounded * (1 if request.capture else _SMALL_BATCH), MiB)
     segment, mark = pool.small_arrays_from or (None, 0)
     if segment is not fit.segment or fit.offset >= mark:
@@ -87,7 +88,7 @@ def _add(pool: DevicePool, size: int) -> None:
     pool.reserve_addresses = range(start := fit.segment.address + fit.offset, start + size)
     pool.core.set_reserve(start, size)
     _core.log_note({"name": "reserve", "addr": start, "size": size})
-    if pool.closed:  # by another thread, meanwhile
+    if pool.closed:  # Another thread has closed it meanwhile.
         give_up(pool)
-    if not pool.store.is_native:  # The backing's own work on it may still be queued.
+    if not pool.store.is_native:  # The backing's own work on the memory may still be queued.
         pool.device.fence()

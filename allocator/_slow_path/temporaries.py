@@ -1,8 +1,8 @@
 """Graphs that do not fit apart share their temporaries, as they would on CuPy's pool.
 
-A capture takes over what earlier graphs had freed by the ends of theirs, and may leave an output
-there. Rather than fail, an array on the graphs' own stream goes there too, as a warm-up's would on
-CuPy's pool. A launch puts back the arrays that it overwrites.
+A capture takes over the memory that earlier graphs had freed by the end of their captures, and may
+leave an output there. An array on the graphs' own stream goes there too if it would otherwise fail,
+as a warm-up's would on CuPy's pool. A launch restores the arrays that it overwrites.
 """
 
 from collections.abc import Iterable
@@ -22,13 +22,15 @@ _shared: dict[DevicePool, SharedTemporaries] = {}
 
 
 def borrow_if_room_is_short(request: Request) -> _core.Block | None:
-    """Only graphs of one stream share before they must, as only they would on CuPy's pool."""
+    """Borrow for a capture before memory runs out, if room is short. Only graphs of the same stream
+    lend this early, since only they would share on CuPy's pool."""
     pool, capture = request.pool, request.capture
     if not (lenders and capture):
         return None
     room = min(driver.free_bytes(), pool.room()) + pool.overall.core.idle
     is_short = partial(leaves_too_little, request.rounded, room, capacity=pool.capacity)
-    if not is_short(pool.core.reserved - pool.core.allocated):  # This spares a walk of all graphs.
+    # This cheap upper bound avoids a walk over all graphs.
+    if not is_short(pool.core.reserved - pool.core.allocated):
         return None
     peers = {each: memory for each, memory in lenders.items() if each.home == capture.home}
     shared = _shared.get(pool)
@@ -42,7 +44,7 @@ def borrow_if_room_is_short(request: Request) -> _core.Block | None:
 
 
 def borrow(request: Request, offering: list[Capture] | None = None) -> _core.Block | None:
-    """Serve a capture's request. It needs the device's lock."""
+    """Serve a capture's request from other graphs' temporaries. It needs the device's lock."""
     pool, capture = request.pool, request.capture
     if not (capture and capture.launches_are_seen) or request.device.reentered:
         return None
@@ -51,7 +53,7 @@ def borrow(request: Request, offering: list[Capture] | None = None) -> _core.Blo
     shared = _shared.get(pool) or SharedTemporaries(pool)
     for lender in _lenders_for(request) if offering is None else offering:
         _join(shared, lender)
-    # The cache of the same stream comes first, which leaves a fork its own.
+    # Try the request's own stream first, so that each forked stream keeps its own temporaries.
     for key in sorted(shared.arenas, key=lambda key: key != request.place.stream):
         blocks = shared.arenas[key].free_blocks()
         if any(size >= request.rounded for _, size, _ in blocks):
@@ -64,7 +66,8 @@ def borrow(request: Request, offering: list[Capture] | None = None) -> _core.Blo
 
 
 def borrow_for_array(request: Request) -> _core.Block | None:
-    """Serve a request outside any capture, whose stream then takes turns with the launches."""
+    """Serve a request outside any capture from graphs' temporaries. Its stream then takes turns
+    with their launches."""
     pool, place = request.pool, request.place
     if not lenders or place.capture or request.device.lock.depth or not stays_valid(place):
         return None
@@ -73,8 +76,8 @@ def borrow_for_array(request: Request) -> _core.Block | None:
         if shared.is_launching or _shared.get(pool, shared) is not shared:
             return None
         offering = _lenders_for(request)
-        # A graph on a stream that `capture()` made counts only beside others, as on CuPy's pool
-        # the array would have had memory of its own.
+        # A lone graph on a stream that `capture()` made does not lend, since on CuPy's pool the
+        # array would have had memory of its own.
         own = [each for each in offering if place.stream in (each.stream, each.home)]
         if len(own) == 1 and own[0].stream != place.stream and not shared.written:
             return None
@@ -118,7 +121,7 @@ def _lenders_for(request: Request) -> list[Capture]:
 
 
 def _join(shared: SharedTemporaries, capture: Capture) -> None:
-    """Move the graph's temporaries to the shared ones. It bears repeating."""
+    """Move the graph's temporaries to the shared ones. It is idempotent."""
     memory, pool = memory_of(capture), shared.pool
     _shared[pool] = shared
     if memory not in shared.written:
@@ -136,14 +139,15 @@ def _join(shared: SharedTemporaries, capture: Capture) -> None:
 
 
 def displaced_by(shared: SharedTemporaries, memory: GraphMemory) -> list[range]:
-    """Whatever the graph writes and is not free is an array, or another graph's output."""
+    """List the addresses that the graph writes and that are not free. They hold an array, or
+    another graph's output."""
     blocks = sorted(row for arena in list(shared.arenas.values()) for row in arena.free_blocks())
     free = [range(address, address + size) for address, size, _ in blocks]
     return [part for whole in shared.written.get(memory, ()) for part in _without(whole, free)]
 
 
 def was_vacated(shared: SharedTemporaries) -> bool:
-    """Whether an array there has been dropped, perhaps with work on it still queued."""
+    """Whether an array in the shared memory was dropped, perhaps with work on it still queued."""
     rows = (row for arena in list(shared.arenas.values()) for row in arena.free_blocks())
     return any(freed_at > shared.ordered_at for _, _, freed_at in rows)
 
@@ -161,7 +165,8 @@ def _without(whole: range, ascending: Iterable[range]) -> list[range]:
 
 
 def _leave(shared: SharedTemporaries, memory: GraphMemory) -> None:
-    """What no other graph writes becomes cache. The graph's outputs may lie in what one does."""
+    """Remove a graph that is gone, and turn what no other graph writes into cache. The graph's
+    outputs may lie in memory that another graph writes."""
     pool = shared.pool
     shared.any_untracked |= memory.any_untracked
     shared.written.pop(memory, None)

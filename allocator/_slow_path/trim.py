@@ -17,7 +17,7 @@ from .reclaim import HowHard, can_release_unasked, reclaim
 
 
 def trim(device: Device, *, just_found_busy: bool = False) -> None:
-    """Now, or else at a later free. Safe to call from a destructor."""
+    """Give back what is due, now or else at a later free. Safe to call from a destructor."""
     for allocator in registry.allocators():
         if budget := allocator.budgets.get(device.index):
             pools = _overdue(allocator, budget, device.index)
@@ -27,7 +27,8 @@ def trim(device: Device, *, just_found_busy: bool = False) -> None:
 
 
 def tidy(pool: DevicePool) -> bool:
-    """Free its empty ranges. If it is paused, first forget the extents of arrays freed since."""
+    """Free the pool's empty address ranges, and return False if some must wait. A paused pool first
+    forgets the extents of arrays that were freed during the pause."""
     for extent in extents_in(pool.core, ALL_CACHED) if pool.core.paused else []:
         if not pool.frozen and pool.store.release(extent, ALL_CACHED):
             pool.backup.pop(extent.address, None)
@@ -104,8 +105,11 @@ def _trim(pool: DevicePool, siblings: list[DevicePool]) -> bool:
 def _trim_to_max_cache(
     pool: DevicePool, budget: Budget, members: list[DevicePool], how_hard: HowHard
 ) -> None:
-    """What a graph or an unseen stream keeps from going back does not count. Only a release that
-    waits for every stream can give back an exported array."""
+    """Release cache beyond `max_cache`: extents larger than the cap first, then the oldest.
+
+    Cache that a graph or an unseen stream keeps from going back does not count. An exported array's
+    memory goes back only if the release waits for every stream.
+    """
 
     def oldest_first(extents: list[Extent]) -> list[Extent]:
         return sorted(extents, key=lambda e: (e.size <= budget.max_cache, e.freed_at, -e.size))
@@ -119,7 +123,7 @@ def _trim_to_max_cache(
 
 
 def _process_events(index: int) -> None:
-    """What a destructor has left to do on one device, or with -1 on any."""
+    """Do the work that destructors have queued on one device, or with -1 on all."""
     deferred.process_frees()
     for device in list(devices.values()):
         if index in (-1, device.index):

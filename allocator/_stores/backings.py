@@ -1,4 +1,4 @@
-"""Functions that allocate a whole segment. An allocation that is dropped is freed."""
+"""Functions that allocate a whole segment. Dropping an allocation frees it, unless noted."""
 
 import sys
 from collections.abc import Callable
@@ -17,7 +17,7 @@ class Allocation(NamedTuple):
     address: int
     identity: str  # what kind of memory it is, in CuPy's words
     free: Callable[[], object]
-    mapping: virtual.Mapping | None = None  # if its memory can leave while its addresses stay
+    mapping: virtual.Mapping | None = None  # set if it can be unmapped while its addresses stay
 
 
 def from_driver(size: int) -> Allocation:
@@ -55,7 +55,8 @@ def pinned(size: int) -> Allocation:
 
 
 def _owned(memory: Any, identity: str, free_at: Callable[[int], object]) -> Allocation:
-    """It is freed outright. Without a GIL, dropping it may leave that to the allocating thread."""
+    """Wrap CuPy's memory so that `free` calls the driver directly. Without the GIL, merely dropping
+    the object may leave the free to the thread that allocated it."""
 
     def free() -> None:
         address, memory.ptr = memory.ptr, 0
@@ -65,13 +66,13 @@ def _owned(memory: Any, identity: str, free_at: Callable[[int], object]) -> Allo
 
 
 def addresses(size: int, granule: int) -> Allocation:
-    """A range with no memory behind it. Only `free` gives it back."""
+    """Reserve an address range with no memory behind it. Only `free` gives it back."""
     address = virtual.reserve_addresses(size, granule)
     return Allocation(address, "Memory", lambda: virtual.free_addresses(address, size))
 
 
 def mapped(device: Device, granule: int, size: int) -> Allocation:
-    """A segment that can be paused, unlike one from cudaMalloc."""
+    """Allocate a segment of virtual memory, which can be paused, unlike one from cudaMalloc."""
     whole = addresses(size := size + -size % granule, granule)
     mapping = virtual.Mapping(virtual.Handle(size), whole.address)
     owner = _MappingOwner(whole, mapping)

@@ -20,12 +20,12 @@ class Extent(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """Addresses for a request."""
+    """The addresses chosen for a request, and the gaps there that have no memory yet."""
 
     segment: _core.Segment
     offset: int
     gaps: list[tuple[int, int]]  # the offset and size of each stretch that must be mapped
-    room_after: int  # how far the last gap's hole goes on
+    room_after: int  # the unmapped bytes that follow the last gap
 
     @property
     def new_address(self) -> int:

@@ -14,7 +14,8 @@ from .segments import Segments
 
 
 class ManagedSegments(Segments):
-    """With `on_host` they stay there, so they evict nothing, and kernels read them over the bus."""
+    """With `on_host` the segments stay in host memory, so they evict nothing from the device, and
+    kernels read them over the bus."""
 
     def __init__(
         self, core: _core.PoolCore, device: Device, room: Callable[[], int], on_host: bool

@@ -10,15 +10,16 @@ _USUAL_PAGE = 32 * MiB
 _MAX_PAGE = 256 * MiB
 # Moving many small pages again and again costs more than replacing them once.
 _SMALLEST_MOVED = 1 / 4
-# Arrays that share the end of a page pin each other's pages. A pool this far below its capacity can
-# afford that, and any pool can afford to leave this much of a request's size unused instead.
+# Arrays that share a page pin each other's memory. A pool that holds less than this share of its
+# capacity can afford that.
 _ROOMY = 1 / 32
+# To avoid sharing a page, a request may leave this share of its own size unused.
 _SKIPPED = 1 / 6
 _SKIPPED_UNDER_LIMIT = 1 / 64
 
 
 def page_size(request: int, granule: int) -> int:
-    """The most for one page. No page reaches past the request that creates it."""
+    """Return the largest page for the request. `lay_out` cuts the last page short to fit."""
     least = _USUAL_PAGE if request >= 2 * _USUAL_PAGE else _USUAL_PAGE // 2
     if 0 < request < least:  # Its page is the whole array, which a neighbour would pin.
         least //= 2
@@ -47,7 +48,7 @@ def is_worth_moving(size: int, missing: int, page_size: int) -> bool:
 def lay_out(
     gaps: Sequence[tuple[int, int]], overhang: int, idle: Sequence[int], wanted: int, page_size: int
 ) -> Iterator[tuple[int, int, int | None]]:
-    """The offset and size of the pages that fill the gaps, and for one that is moved, its index.
+    """Yield the offset and size of each page that fills the gaps, and its index in `idle` or None.
 
     It moves `wanted` bytes if it can, trying the `idle` sizes in order. A moved page may reach
     `overhang` past the last gap.

@@ -35,16 +35,18 @@ class _NewPage(NamedTuple):
 
 
 class _Changing(NamedTuple):
-    """If the page turns out to have left the heap, it is unmapped once its last use has passed."""
+    """A page that is entering or leaving the heap. If it ends up outside, it is unmapped once its
+    last use has passed."""
 
     page: _core.Page
-    arena: _core.Arena | None = None  # of the stream that may be using it, if any
+    arena: _core.Arena | None = None  # the arena of the stream that may be using it, if any
     born: int = 0
     freed_at: int = 0
 
 
 class Pages(Store):
-    """A hook or a finalizer that interrupts work on them gets whole segments instead."""
+    """The store of expandable memory. A hook or a finalizer that interrupts work on the pages is
+    given whole segments instead."""
 
     is_native = True
     release_waits = False
@@ -62,8 +64,8 @@ class Pages(Store):
         self._holes = _core.Arena(core, _core.ARENA_UNMAPPED)
         self._transit = _core.Arena(core, _core.ARENA_TRANSIT)
         self._ranges: list[_core.Segment] = []
-        self._lacks_addresses = False  # The last plan failed for want of them.
-        # The heap says what became of these, so a step may fail or be interrupted anywhere.
+        self._lacks_addresses = False  # The last plan failed because no address range was free.
+        # `_settle` asks the heap what became of these, so any step may fail or be interrupted.
         self._changing: deque[_Changing] = deque()
 
     def grow(self, need: Need) -> Plan:
@@ -89,19 +91,20 @@ class Pages(Store):
         return Plan(fresh, fresh, partial(self._carry_out, need, fit, layout), in_place, moved)
 
     def _place(self, need: Need) -> Fit:
-        """The addresses that lack the fewest pages."""
+        """Find the addresses that need the fewest new pages, reserving a new range if none fit."""
         admitted = need.usable._replace(unmapped=True)
         effort = EVERYTHING if need.is_urgent else _core.USUAL_EFFORT
         while not (fit := find_fit(self.core, need.size, need.large, admitted, effort)):
             length = self._range_length(need)
             allocation = backings.addresses(length, self.granule)
             segment = _core.Segment(allocation.address, length, need.large, allocation)
-            self._ranges.append(segment)  # first, so that the heap never has one that this lacks
+            # Record the range first, so that an interruption cannot leave it only in the heap.
+            self._ranges.append(segment)
             segment.add_to(self._holes, True)
         return self._in_granules(fit)
 
     def _in_granules(self, fit: Fit) -> Fit:
-        """The heap rounds gaps to its own pages, and the device's may be larger."""
+        """Widen the gaps to the device's granularity, which may exceed the heap's page size."""
         gaps, room_after = [], fit.room_after
         for offset, size in fit.gaps:
             start, end = offset - offset % self.granule, round_up(offset + size, self.granule)
@@ -110,14 +113,16 @@ class Pages(Store):
         return fit._replace(gaps=gaps, room_after=max(room_after, 0))
 
     def _range_length(self, need: Need) -> int:
-        """Some systems have few addresses, so a range leaves as many for others as it takes."""
+        """Return the length of a new address range. Some systems have few addresses, so a range
+        leaves as many for others as it takes."""
         length = min(4 * need.capacity, _MAX_RANGE if need.large else _SMALL_RANGE)
         while length > need.size and not virtual.has_addresses(round_up(2 * length, self.granule)):
             length //= 2
         return round_up(max(length, need.size), self.granule)
 
     def _on_own_pages(self, need: Need, fit: Fit, roomy: bool) -> Fit:
-        """An array that starts in the end of its neighbour's page would pin all of that page."""
+        """Move the fit up to a page boundary if that is worth the waste. An array that starts in
+        the end of its neighbour's page would pin all of that page."""
         if len(fit.gaps) != 1 or not need.large or need.is_urgent:
             return fit
         (start, length), needed = fit.gaps[0], round_up(need.size, self.granule)
@@ -129,7 +134,8 @@ class Pages(Store):
         return Fit(fit.segment, start, [(start, needed)], spare)
 
     def _with_end_apart(self, page: _NewPage) -> list[_NewPage]:
-        """The next array will start in the last granule, and should pin no more than that."""
+        """Split off a new page's last granule, so that the next array, which starts there, pins no
+        more than that."""
         if page.moved or not (body := page.size - self.granule):
             return [page]
         return [_NewPage(page.offset, body, None), _NewPage(page.offset + body, self.granule, None)]
@@ -161,10 +167,11 @@ class Pages(Store):
         return [_NewPage(at, size, None if i is None else donors[i]) for at, size, i in places]
 
     def _carry_out(self, need: Need, fit: Fit, layout: list[_NewPage], fresh: int) -> Fit | None:
-        if fresh and fresh > self._room():  # A hook has taken it.
+        if fresh and fresh > self._room():  # A hook has taken the room since the plan was made.
             return None
         if layout and need.in_capture:
-            # The graph takes its part before the rest can merge with what no fence has cleared.
+            # New pages go to a separate arena until the graph has taken its part. Otherwise they
+            # could merge with cache that no fence has cleared.
             apart = _core.Arena(self.core, _core.ARENA_UNOWNED)
             try:
                 self._fill(fit.segment, layout, apart, need)
@@ -180,7 +187,8 @@ class Pages(Store):
     def _fill(
         self, segment: _core.Segment, layout: Sequence[_NewPage], arena: _core.Arena, need: Need
     ) -> None:
-        """Gaps stay unfilled where a hit has taken the page to be moved, or access is refused."""
+        """Map the pages and add them to the arena. A gap stays unfilled if a hit has taken the page
+        that was to be moved there, or if access is refused."""
         pages = []
         for offset, size, moved in layout:
             mapping = Mapping(
@@ -192,7 +200,7 @@ class Pages(Store):
             if self._map(pages):
                 for page, (_, _, moved) in zip(pages, layout, strict=True):
                     if moved:
-                        # It stays where it is if it has been used again since the plan was made.
+                        # The old page stays put if it has been used since the plan was made.
                         self._changing.appendleft(
                             _Changing(moved.handle, need.arena, moved.born, moved.freed_at)
                         )
@@ -206,7 +214,8 @@ class Pages(Store):
 
     def _map(self, pages: list[_core.Page]) -> bool:
         device = self._device.index
-        for page in pages:  # first, since this is what runs out
+        # Create every handle before mapping any, since this is what runs out of memory.
+        for page in pages:
             page.memory.handle.create(device)
         stretches: list[range] = []
         for page in pages:
@@ -257,7 +266,8 @@ class Pages(Store):
                 self._changing.rotate(-1)
 
     def _discard(self, page: _core.Page) -> None:
-        """It bears repeating, even after the addresses have gone to another page."""
+        """Unmap the page and mark its addresses as a hole. It is idempotent, even after the
+        addresses have gone to another page."""
         mapping = page.memory
         if not mapping.is_forgotten:
             mapping.discard()

@@ -15,12 +15,12 @@ class Need(NamedTuple):
     arena: _core.Arena
     capacity: int
     has_limit: bool
-    usable: BlockFilter = NOTHING  # the cache that it may build on, where that lies
-    movable: BlockFilter = NOTHING  # or at new addresses
+    usable: BlockFilter = NOTHING  # the cache that the request may use in place
+    movable: BlockFilter = NOTHING  # the cache whose pages may be moved to new addresses
     allowance: int = EVERYTHING  # how far the pool may grow before it had better reuse idle memory
-    can_release: bool = False  # what the new memory makes useless, right now
+    can_release: bool = False  # Cache that the new memory makes useless could go back now.
     in_capture: bool = False
-    is_urgent: bool = False  # It would otherwise fail.
+    is_urgent: bool = False  # The request would otherwise fail.
     is_reserve: bool = False
 
 
@@ -29,31 +29,32 @@ class Plan(NamedTuple):
 
     preferred: int  # the bytes to add if there is room to spare
     least: int
-    # Adds either, and returns where the request goes, or None if the caller should look again.
+    # Adds `preferred` or `least` bytes. Returns where the request goes, or None to search again.
     carry_out: Callable[[int], Fit | None]
-    # The idle memory that it counts on: where it lies, and pages that it moves
+    # The idle memory that the plan relies on: addresses used in place, and pages to be moved
     in_place: range = range(0)
     moved: Set[_core.Page] = frozenset()
 
     def spares(self, extents: Iterable[Extent]) -> list[Extent]:
+        """Return the extents that the plan does not rely on, which may be released."""
         return [each for each in outside(self.in_place, extents) if each.handle not in self.moved]
 
 
 class Store(Protocol):
-    """All of it needs its pool's lock."""
+    """A source of memory for one pool. Every method needs that pool's lock."""
 
     core: _core.PoolCore
     granule: int
     # Whether it is plain memory straight from the driver. Any other may outgrow the device, and may
     # still be in use on the current stream when it is handed over.
     is_native: bool
-    release_waits: bool  # for every stream
+    release_waits: bool  # A release waits for every stream, as cudaFree does.
 
     def grow(self, need: Need) -> Plan:
-        """Nothing is taken until the plan is carried out, which may raise for want of room."""
+        """Plan how to meet the need. Only carrying the plan out takes memory, and may run out."""
 
     def idle(self, admitted: BlockFilter, goal: int = EVERYTHING) -> list[Extent]:
-        """What could go back, smallest first: all of it, or enough to choose `goal` bytes from."""
+        """List idle extents, smallest first: all of them, or enough to choose `goal` bytes from."""
         effort = EVERYTHING if goal >= EVERYTHING else 4 * _core.USUAL_EFFORT
         rows = _core.idle_extents(self.core, admitted, min(goal, EVERYTHING), effort)
         return sorted(map(Extent._make, rows), key=lambda extent: extent.size)
@@ -62,7 +63,7 @@ class Store(Protocol):
         """Give the extent back if the filter still admits it. No capture may be open."""
 
     def tidy(self, thoroughly: bool = False) -> bool:
-        """Let go of addresses that have no use left. False if some must wait for a fence."""
+        """Free addresses that are no longer used. Return False if some must wait for a fence."""
         return True
 
 

@@ -8,7 +8,7 @@ from .._sizes import MiB, round_up
 SMALL_REQUEST = MiB
 DEVICE_PAGE = 2 * MiB
 
-# A driver call for each of these would cost more than any packing.
+# Requests up to this size always share a segment, since a driver call for each costs too much.
 _TINY_REQUEST = MiB // 32
 _MAX_SHARED_SEGMENT = 20 * MiB
 # Padding buys reuse with room, so all of it together may take only this share of the room.
@@ -24,7 +24,8 @@ _PINNED_HEADROOM = 1.04
 
 
 def unpadded_size(request: int, has_limit: bool) -> int:
-    """The device rounds a large request up to pages anyway, but a limit counts exact bytes."""
+    """Return the segment size without padding. A large request is rounded up to pages, as the
+    device would round it anyway, except under a limit, which counts exact bytes."""
     if request <= _TINY_REQUEST:
         return DEVICE_PAGE
     return request if has_limit or request <= SMALL_REQUEST else round_up(request, DEVICE_PAGE)
@@ -35,11 +36,12 @@ def padding_budget(capacity: int) -> int:
 
 
 def padding_stake(request: int, has_outgrown: bool, floor: int, reserved: int, demand: int) -> int:
-    """The most that may go into padding, which is lost if no later request uses it.
+    """Return the most that may go into padding, which is lost if no later request uses it.
 
-    Until CuPy's pool proves wasteful for the program, such a loss would leave ours the larger. So
-    until then there is no room to grow, and a shared segment is paid for out of what is saved. A
-    size that fills its own pages poorly may also stake a share of what the pool wastes already.
+    Until CuPy's pool proves wasteful for the program, such a loss would make ours the larger. So
+    until then an outgrown size gets no padding, and a shared segment may use only what the pool
+    saves against the floor. A size that fills its own pages poorly may also use a share of what the
+    pool wastes already.
     """
     if floor > demand * _WASTEFUL:
         return sys.maxsize
@@ -54,7 +56,7 @@ def has_outgrown(request: int, segment: int) -> bool:
 
 
 def segment_size(request: int, has_outgrown: bool, unpadded: int, spare: int) -> int:
-    """`spare` is how much padding may be added."""
+    """Return the size of a new segment for the request, with at most `spare` bytes of padding."""
     in_pages = round_up(request, DEVICE_PAGE)
     if request <= SMALL_REQUEST:
         wish = DEVICE_PAGE
@@ -71,7 +73,7 @@ def segment_size(request: int, has_outgrown: bool, unpadded: int, spare: int) ->
 
 @lru_cache(maxsize=256)
 def _shared_size(request: int, most: int) -> int:
-    """The segment that arrays of this size fill best, or the least that they fill well."""
+    """Return the smallest segment that such arrays fill well, or else the one they fill best."""
     sizes = range(round_up(request, DEVICE_PAGE), most + 1, DEVICE_PAGE)
     return min(sizes, key=lambda size: max(size % request / size, 1 / 32))
 
@@ -82,7 +84,8 @@ def room_to_grow(request: int, credit: int) -> int:
 
 
 def pinned_size(request: int, in_powers_of_two: bool, has_outgrown: bool) -> int:
-    """Pinning is slow, and no page size rounds it."""
+    """Return the size of a pinned segment. Pinning is slow and no page size rounds it up, so a size
+    that has outgrown its segment gets headroom."""
     if request <= SMALL_REQUEST:
         return DEVICE_PAGE
     if in_powers_of_two:

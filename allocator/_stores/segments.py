@@ -74,5 +74,6 @@ class Segments(Store):
 
 class PinnedSegments(Segments):
     def _size_for(self, need: Need) -> int:
-        """An outgrown segment cannot leave a busy device, so there sizes round up as CuPy's do."""
+        """Round up to a power of two, as CuPy does, while the device is too busy for an outgrown
+        segment to go back."""
         return sizes.pinned_size(need.size, not need.can_release, self._has_outgrown(need))
