@@ -26,7 +26,7 @@ def note_met(key: int) -> None:
         _met_since.intersection_update({key})
 
 
-def _has_company() -> bool:
+def _has_other_threads() -> bool:
     """Whether other threads may use CUDA. An empty capture would make their synchronise fail."""
     return bool(_core.threads_alive()) and len(sys._current_frames()) > 1
 
@@ -34,14 +34,14 @@ def _has_company() -> bool:
 def start_counting() -> None:
     """Start counting from now, assuming that no capture is open. A device must be current."""
     global _last_key
-    if not _has_company():
+    if not _has_other_threads():
         _last_key = _core.capture_nothing() or _last_key
         _met_since.clear()
 
 
 def may_be_open() -> bool:
     """Whether a capture that was never met may be open. A device must be current."""
-    if _has_company() or _met_since:
+    if _has_other_threads() or _met_since:
         return True
     expected = _last_key + 1
     note_met(key := _core.capture_nothing())

@@ -65,7 +65,7 @@ def pause(allocator: Allocator, state: PoolState, keep: bool) -> None:
     # The resume's recovery may be waiting for the caller.
     if state.is_resuming and state.is_paused:
         return
-    _require_no_work_in_hand(state, "paused")
+    _require_safe_caller(state, "paused")
     with state.pause_lock:
         if held := shared.bytes_in([pool.core for pool in allocator.parts_of(state)]):
             raise RuntimeError(
@@ -73,17 +73,17 @@ def pause(allocator: Allocator, state: PoolState, keep: bool) -> None:
                 "shared; drop the handles and the arrays that were opened from them"
             )
         step = partial(_save, allocator, state, keep)
-        _without_new_captures(sorted(devices), partial(_whole, allocator, state, step))
+        _without_new_captures(sorted(devices), partial(_run_and_settle, allocator, state, step))
 
 
 def resume(allocator: Allocator, state: PoolState) -> None:
-    _require_no_work_in_hand(state, "resumed")
+    _require_safe_caller(state, "resumed")
     with state.pause_lock:
         if state.is_halted:
-            _whole(allocator, state, partial(_restore, allocator, state))
+            _run_and_settle(allocator, state, partial(_restore, allocator, state))
 
 
-def _require_no_work_in_hand(state: PoolState, verb: str) -> None:
+def _require_safe_caller(state: PoolState, verb: str) -> None:
     if is_dormant():
         raise RuntimeError(f"the pool {state.name!r} cannot be {verb} in a forked process")
     locks = [state.pause_lock, staging.lock, *(device.lock for device in list(devices.values()))]
@@ -101,7 +101,7 @@ def _without_new_captures(indices: list[int], step: Callable[[], None]) -> None:
         return _without_new_captures(indices[1:], step)
 
 
-def _whole(allocator: Allocator, state: PoolState, step: Callable[[], None]) -> None:
+def _run_and_settle(allocator: Allocator, state: PoolState, step: Callable[[], None]) -> None:
     _core.run_and_settle(step, partial(_settle, allocator, state))
 
 
@@ -174,7 +174,7 @@ def _save(allocator: Allocator, state: PoolState, keep: bool) -> None:
     for pool in allocator.parts_of(state):
         extents = _freeze(state, pool)
         if keep:
-            pool.backup = {extent.address: _room_for(extent) for extent in extents}
+            pool.backup = {extent.address: _host_room_for(extent) for extent in extents}
             _copy(pool, staging.to_host, extents)
     state.is_paused = True
     _core.log_note({"name": "pause", "pool_id": state.id})
@@ -207,7 +207,7 @@ def _freeze(state: PoolState, pool: DevicePool) -> list[Extent]:
     return extents
 
 
-def _room_for(extent: Extent) -> list[Piece]:
+def _host_room_for(extent: Extent) -> list[Piece]:
     """Allocate host memory for the extent's contents. It comes from mmap, so that dropping it
     returns it to the system."""
     stretches = _core.contents(extent.handle)

@@ -164,8 +164,7 @@ class _Diagnosis:
         own = FENCEABLE._replace(stream=request.place, lends=False)
         cached = [_core.bytes_within(self.pool.core, each) for each in (ALL_CACHED, own)]
         self.on_other_streams = max(0, cached[0] - cached[1])
-        has_limit = bool(self.pool.budget.limit or self.pool.overall.limit)
-        self.limited = has_limit and self.pool.room() < request.rounded
+        self.limited = self.pool.has_limit and self.pool.room() < request.rounded
         # Past its own limit, only the pool's own memory is in the way.
         self.at_own_limit = self.pool.budget.room < request.rounded
         self.in_the_way = [self.pool] if self.at_own_limit else self.pools
