@@ -1,7 +1,6 @@
 """One process under `run`: it is set up, and writes its files and its summary however it ends."""
 
 import atexit
-import multiprocessing.spawn
 import multiprocessing.util
 import os
 import re
@@ -11,6 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ from .._inspect.snapshot import plan_snapshot
 from .._inspect.snapshot_file import write_snapshot
 from .._replay.recorder import Recorder
 from .._text import printable
+from . import workers
 from .arguments import UsageError, as_usage_error
 from .gaps import Gaps
 from .signals import DefaultActions
@@ -84,7 +85,8 @@ class Session:
 
         atexit.register(self._finish)  # after the program's threads and its own exit handlers
         os.register_at_fork(before=self._note_worker, after_in_child=lambda: self._begin(True))
-        self._follow_spawned_workers()
+        start_worker = partial(Session, settings, is_worker=True)
+        workers.follow_spawned(start_worker, bool(settings.simulated_bytes), self._note_worker)
         multiprocessing.util.register_after_fork(self, Session._finish_with_worker)
         self._signals = DefaultActions(
             {signal.SIGTERM: self._terminate, signal.SIGUSR1: self._interim}
@@ -115,23 +117,8 @@ class Session:
         self._has_workers = True
 
     def _finish_with_worker(self) -> None:
-        """A forked worker runs no exit handlers but these."""
-        multiprocessing.util.Finalize(None, self._finish, exitpriority=-sys.maxsize)
+        workers.at_exit(self._finish)
         self._signals.repeat_sigterm()
-
-    def _follow_spawned_workers(self) -> None:
-        """A worker unpickles this data before it imports the program."""
-        original = multiprocessing.spawn.get_preparation_data
-
-        def get_preparation_data(name: str) -> dict[str, Any]:
-            self._note_worker()
-            data = original(name)
-            if name == "ignore" and self._settings.simulated_bytes:
-                # That is the fork server, which must not import CuPy ahead of the simulator.
-                data.pop("init_main_from_path", None)
-            return data | {"allocator": _StartsSession(self._settings)}
-
-        multiprocessing.spawn.get_preparation_data = get_preparation_data
 
     def _terminate(self) -> None:
         self._terminated = True
@@ -235,10 +222,3 @@ def _say(lines: list[str]) -> None:
     """Write them in one piece, since workers end together."""
     sys.stderr.write("".join(f"{line}\n" for line in lines))
     sys.stderr.flush()
-
-
-class _StartsSession(NamedTuple):
-    settings: Settings
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Session, (self.settings, True)

@@ -1,7 +1,6 @@
 """One process of a run: it sets up the pool and the meter, and then becomes the program."""
 
 import atexit
-import multiprocessing.spawn
 import multiprocessing.util
 import os
 import pickle
@@ -10,11 +9,12 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ... import sim
 from ..._cuda.cupy import cupy
 from ..._cuda.libraries import NoDeviceError, libcuda
+from .. import workers
 from ..arguments import UsageError, as_usage_error
 from ..run import _run
 from . import pools
@@ -26,7 +26,7 @@ from .results import CUPY, EXPANDABLE, Settings
 
 class Measurement:
     def __init__(self, settings: Settings, folder: Path) -> None:
-        self._settings, self._folder = settings, folder
+        self._folder = folder
         if settings.simulated_bytes:
             sim.install(settings.simulated_bytes)
         libcuda()
@@ -43,10 +43,11 @@ class Measurement:
         for name, function in stand_ins._asdict().items():
             setattr(sys.modules["allocator"], name, partial(self._stand_in, function))
 
-        atexit.register(self._finish)  # after the program's threads and its own exit handlers
+        atexit.register(meter.write_all)  # after the program's threads and its own exit handlers
         os.register_at_fork(after_in_child=self._after_fork)
-        multiprocessing.util.register_after_fork(self, Measurement._finish_with_worker)
-        self._follow_spawned_workers()
+        multiprocessing.util.register_after_fork(meter, lambda _: workers.at_exit(meter.write_all))
+        start_worker = partial(Measurement, settings, folder)
+        workers.follow_spawned(start_worker, bool(settings.simulated_bytes))
         meter.record.began = time.monotonic()
 
     def _stand_in(self, function: Callable[..., Any], /, **options: Any) -> Any:
@@ -67,37 +68,9 @@ class Measurement:
     def _note(self, malloc: Any) -> None:
         self._meter.record.bypassed |= not (self._is_installing or self._meter.watches(malloc))
 
-    def _finish(self) -> None:
-        self._meter.write_all()
-
     def _after_fork(self) -> None:
         """A child forked after its parent has allocated cannot use CUDA, so it has no figures."""
         self._meter.record = Record() if self._meter.has_readings else new_record(self._folder)
-
-    def _finish_with_worker(self) -> None:
-        """A forked worker runs no exit handlers but these."""
-        multiprocessing.util.Finalize(None, self._finish, exitpriority=-sys.maxsize)
-
-    def _follow_spawned_workers(self) -> None:
-        """A worker unpickles this data before it imports the program."""
-        original = multiprocessing.spawn.get_preparation_data
-
-        def get_preparation_data(name: str) -> dict[str, Any]:
-            data = original(name)
-            if name == "ignore" and self._settings.simulated_bytes:
-                # That is the fork server, which must not import CuPy ahead of the simulator.
-                data.pop("init_main_from_path", None)
-            return data | {"allocator": _StartsMeasurement(self._settings, self._folder)}
-
-        multiprocessing.spawn.get_preparation_data = get_preparation_data
-
-
-class _StartsMeasurement(NamedTuple):
-    settings: Settings
-    folder: Path
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Measurement, tuple(self)
 
 
 def main(folder: Path) -> int:
