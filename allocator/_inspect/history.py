@@ -21,9 +21,9 @@ Record = dict[str, Any]
 PoolId = tuple[int, int]
 
 DEFAULT_POOL: PoolId = (0, 0)
+SEGMENT_SIGNS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
 
 _ROUNDING = 512
-_SEGMENT_SIGNS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
 
 
 @dataclass(slots=True)
@@ -55,6 +55,16 @@ def pool_of(segment: Record) -> PoolId:
 def allocation_of(block: Record, segment: Record) -> Allocation:
     frames, label = block.get("frames", ()), block.get("label")
     return Allocation(pool_of(segment), block["address"], block["size"], frames, 0, 0, label)
+
+
+def free_action(events: list[Record]) -> str:
+    """Which of a free's two events ends a block's life. PyTorch can be told to omit either.
+
+    The request is what the program did. The completion is only when the allocator noticed that
+    other streams were done, so it is used only where the recording has no requests.
+    """
+    requested = any(event["action"] == "free_requested" for event in events)
+    return "free_requested" if requested else "free_completed"
 
 
 class History:
@@ -142,9 +152,7 @@ class History:
     def _pair_events(self) -> list[Allocation]:
         allocations = []
         live: dict[int, Allocation] = {}
-        # PyTorch can be told to leave out either of a block's two frees.
-        has_requests = any(event["action"] == "free_requested" for event in self.events)
-        free = "free_requested" if has_requests else "free_completed"
+        free = free_action(self.events)
         for step, event in enumerate(self.events, 1):
             action = event["action"]
             if action != "alloc" and action != free:
@@ -156,7 +164,7 @@ class History:
                 born = self._allocation(event, step, step, self.last_step)
                 live[event["addr"]] = born
                 allocations.append(born)
-            elif known is None and has_requests:
+            elif known is None and free == "free_requested":
                 allocations.append(self._allocation(event, step, 0, step))
 
         for pool, address, block in self._blocks_in_use():
@@ -196,7 +204,7 @@ class History:
         net: Counter[PoolId] = Counter()
         lowest: Counter[PoolId] = Counter()
         for step, event in enumerate(self.events, 1):
-            if sign := _SEGMENT_SIGNS.get(event["action"]):
+            if sign := SEGMENT_SIGNS.get(event["action"]):
                 pool = self._owners.pool(event, step)
                 net[pool] += sign * event["size"]
                 lowest[pool] = min(lowest[pool], net[pool])

@@ -1,16 +1,16 @@
 """The allocation history inside a memory snapshot, ours or PyTorch's."""
 
 from collections.abc import Iterator
-from typing import Any
 
+from allocator._inspect.history import SEGMENT_SIGNS, Record, free_action
 from allocator._replay.readers.cells import quote
 from allocator._replay.readers.devices import left_out_note
 from allocator._replay.trace import DEFAULT_POOL, TraceBuilder
 
-Record = dict[str, Any]
-
-_GROWTH = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
-_ACTIONS = {*_GROWTH, "alloc", "free_requested", "free_completed", "oom", "annotate", "snapshot"}
+_ACTIONS = {
+    *SEGMENT_SIGNS,
+    *("alloc", "free_requested", "free_completed", "oom", "annotate", "snapshot"),
+}
 
 
 def add_history(snapshot: Record, device: int | None, builder: TraceBuilder) -> None:
@@ -18,7 +18,7 @@ def add_history(snapshot: Record, device: int | None, builder: TraceBuilder) -> 
     histories: list[list[Record]] = snapshot["device_traces"]
     device = _choose_device(snapshot, device, builder)
     history = histories[device]
-    free = _free_action(history)
+    free = free_action(history)
     events = [entry for entry in history if entry["action"] in ("alloc", free)]
     pools = _Pools(snapshot, device, builder)
 
@@ -122,7 +122,7 @@ def _resume(builder: TraceBuilder, pool: str, last_entries: dict[str, Record]) -
 def _reserved_before(snapshot: Record, device: int) -> bool:
     """Whether the history fails to explain all the memory that is reserved at its end."""
     history = snapshot["device_traces"][device]
-    explained = sum(_GROWTH.get(entry["action"], 0) * entry["size"] for entry in history)
+    explained = sum(SEGMENT_SIGNS.get(entry["action"], 0) * entry["size"] for entry in history)
     segments = (segment for segment in snapshot["segments"] if segment["device"] == device)
     return bool(sum(segment["total_size"] for segment in segments) > explained)
 
@@ -148,17 +148,6 @@ def _choose_device(snapshot: Record, wanted: int | None, builder: TraceBuilder) 
     if left_out := [f"device {device}" for device in allocations if device != wanted]:
         builder.notes.append(left_out_note(wanted, left_out))
     return wanted
-
-
-def _free_action(history: list[Record]) -> str:
-    """Of the two entries that a free leaves, the one to replay.
-
-    The request is what the program did. The completion is when the recorded allocator noticed
-    that other streams were done, and a replay takes all device work as finished. Completions
-    serve only where the recording left the requests out.
-    """
-    requested = any(entry["action"] == "free_requested" for entry in history)
-    return "free_requested" if requested else "free_completed"
 
 
 def _live_blocks(snapshot: Record, device: int) -> Iterator[tuple[Record, Record]]:
