@@ -76,7 +76,7 @@ def add_option_flags(parser: argparse.ArgumentParser, for_install: bool = False)
 
 
 def options_from(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The flags' options. The environment's are checked too, so that it fails before any work."""
+    """Parse the option flags, and check the environment's options so that errors come early."""
     names = *_SIZES, *_SWITCHES, "max_fragments", "max_wait"
     flags = {name: getattr(arguments, name) for name in names}
     with as_usage_error():
@@ -100,7 +100,7 @@ def device_size(text: str, flag: str) -> int:
 
 
 def output_path(text: str, *inputs: str) -> Path:
-    """Checked before the work begins, and made absolute in case the program changes directory."""
+    """Check an output path early, and make it absolute in case the program changes directory."""
     path = Path(text).absolute()
     if path.is_dir():
         raise UsageError(f"{text} is a directory")

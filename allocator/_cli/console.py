@@ -46,7 +46,7 @@ def print_table(
 
 @contextmanager
 def progress_bar(total: int) -> Iterator[Callable[[str, int], None]]:
-    """Gives `update(description, advance)`. It draws on stderr, and only if that is a terminal."""
+    """Yield `update(description, advance)`. The bar is drawn only if stderr is a terminal."""
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
     console = _console(stderr=True)

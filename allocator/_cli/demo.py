@@ -95,7 +95,7 @@ def _measure(program: Callable[[], None], use_pool: Callable[[], Any]) -> list[s
 
 
 def _held_beside_a_job(program: Callable[[], None], use_pool: Callable[[], Any]) -> str:
-    """Nothing goes back to a busy driver, so what is held at the end is the peak."""
+    """The bytes held beside a busy stream. Nothing is released then, so the end is the peak."""
     from .devices import stalled
 
     background = cupy.cuda.Stream(non_blocking=True)

@@ -14,9 +14,9 @@ from .._cuda import driver
 from .._cuda.cupy import cupy
 from .._cuda.libraries import bindings
 
-_LONGEST_STALL = 10
+_LONGEST_STALL = 10  # seconds
 _FLAGS = 4096
-_AT_LEAST = 0
+_AT_LEAST = 0  # CU_STREAM_WAIT_VALUE_GEQ
 _stalls = itertools.count()
 _PROBE = """
 import ctypes, sys
@@ -26,13 +26,13 @@ sys.exit(driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not
 
 
 def has_gpu() -> bool:
-    """Asked in another process, since the simulator cannot replace a driver that is loaded."""
+    """Probe for a GPU in a child process, since the simulator cannot replace a loaded driver."""
     probe = subprocess.run([sys.executable, "-I", "-c", _PROBE], capture_output=True, check=False)
     return probe.returncode == 0
 
 
 def gpu_or_simulator(memory: int | str = "80GiB") -> bool:
-    """Returns whether the device is simulated, which the caller must tell the user."""
+    """Install the simulator if there is no GPU. Returns whether the device is simulated."""
     if sim.current() is None and not has_gpu():
         sim.install(memory)
     return sim.current() is not None
@@ -45,7 +45,7 @@ def device_name() -> str:
 
 @functools.cache
 def _flags() -> int:
-    """Words of pinned memory, which every device sees at the same address."""
+    """The address of the flags that stalled streams wait for. Every device sees them there."""
     runtime = cupy.cuda.runtime
     address = runtime.hostAlloc(4 * _FLAGS, runtime.hostAllocPortable | runtime.hostAllocMapped)
     ctypes.memset(address, 0, 4 * _FLAGS)
@@ -56,7 +56,7 @@ def _flags() -> int:
 def stalled(stream: int) -> Iterator[None]:
     """Work queued on the stream inside the block does not start until the block ends.
 
-    The stream waits for a flag. A host function that blocked would hold up every other one.
+    The stream waits for a flag. A blocking host function would hold up all host functions.
     """
     cupy.cuda.runtime.setDevice(cupy.cuda.runtime.getDevice())  # A new thread has no context yet.
     turn, index = divmod(next(_stalls), _FLAGS)

@@ -22,7 +22,7 @@ _START_SECONDS, _CHECK_SECONDS = 120, 25
 
 
 class _Stopped(Exception):
-    """The process of the checks has crashed or hangs."""
+    """The process that runs the checks has crashed or hung."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +37,7 @@ def main(arguments: argparse.Namespace) -> int:
     for name, value in _versions():
         _line(name, value)
     if importlib.util.find_spec("cupy") is None:
-        cupy.load()  # for its error, which says what to install
+        cupy.load()  # This raises an error that says what to install.
     if not arguments.sim and not devices.has_gpu():
         print(f"\n{NoDeviceError('the driver reports none')}", file=sys.stderr)
         print("`python -m allocator doctor --sim` checks that device instead.", file=sys.stderr)
@@ -104,7 +104,7 @@ def _records(simulated: bool, first: int) -> Iterator[dict[str, str]]:
     seconds, other_output = _START_SECONDS, b""
     with subprocess.Popen(
         command,
-        bufsize=0,  # or a line could wait in a buffer that `select` does not see
+        bufsize=0,  # A buffer could hold a line that `select` does not see.
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         env=environment,

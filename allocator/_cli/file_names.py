@@ -1,4 +1,4 @@
-"""No file is written under a name that says another format."""
+"""Choosing an output's format from its file name, and refusing names of other formats."""
 
 import mimetypes
 from pathlib import Path
@@ -9,7 +9,7 @@ _FORMATS = {".htm": "html", ".pkl": "pickle", ".pickle": "pickle"}
 
 
 def format_of(path: Path, flag: str, formats: list[str], compressed: bool = False) -> str:
-    """The one of `formats` that the suffix says. A name that says none gets the first."""
+    """The format that the suffix names, or the first of `formats` if the suffix is unknown."""
     known = mimetypes.MimeTypes()
     if compressed and path.suffix.lower() in (".gz", ".xz"):
         path = path.with_suffix("")

@@ -1,4 +1,4 @@
-"""Noticing where a program under `run` sets another allocator, whose arrays no figure has."""
+"""Noticing where a program under `run` sets another allocator, whose arrays go uncounted."""
 
 import functools
 import inspect
@@ -15,7 +15,7 @@ _MOST_NAMED = 10
 
 
 class Gaps:
-    """`texts` has a sentence for each line that did so, and `on_gap` is told of each new one."""
+    """Keeps a sentence in `texts` for each line that set another allocator, and tells `on_gap`."""
 
     def __init__(self, on_gap: Callable[[str], None]) -> None:
         self.texts: list[str] = []
@@ -50,6 +50,6 @@ class Gaps:
 
 
 def _is_ours(malloc: object) -> bool:
-    """Whether it is the installed pool's, or a named pool's."""
+    """Whether `malloc` belongs to the installed pool or to a named pool."""
     owner = getattr(malloc, "__self__", None)
     return getattr(owner, "_allocator", None) is installation.last_installed()

@@ -22,7 +22,7 @@ _COMMANDS = {
 
 
 def console_script() -> int:
-    """The `cupy-allocator` command. Its programs import from where `python -m` would."""
+    """The `cupy-allocator` command. It sets `sys.path[0]` as `python -m` would."""
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd()
     return main(prog="cupy-allocator")

@@ -13,7 +13,7 @@ from .arguments import UsageError, add_option_flags, device_size, options_from, 
 from .file_names import format_of
 from .report import add_ignore_flag
 
-# The program's last traceback, so that its frames' arrays are in the summary
+# Keeps the program's last traceback alive, so that its frames' arrays are in the summary.
 _remains: list[object] = []
 
 
@@ -86,7 +86,7 @@ def _run(argv: list[str], *, as_module: bool) -> int:
         if traceback := _without_launcher(error.__traceback__):
             _remains.append(traceback)
             _keep_as_main(traceback.tb_frame.f_globals)
-        sys.last_value = error  # by which a snapshot knows a failure that was not caught
+        sys.last_value = error  # A snapshot looks here for failures that were not caught.
         if isinstance(error, SystemExit | KeyboardInterrupt):
             raise
         error.__traceback__ = traceback
@@ -96,7 +96,7 @@ def _run(argv: list[str], *, as_module: bool) -> int:
 
 
 def _keep_as_main(names: dict[str, Any]) -> None:
-    """`runpy` takes the program's module away, while its threads and workers may still need it."""
+    """Restore the program's `__main__`, which `runpy` removes. Threads and workers may need it."""
     module = ModuleType("__main__")
     vars(module).update(names)
     sys.modules["__main__"] = module

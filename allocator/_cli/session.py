@@ -1,4 +1,4 @@
-"""One process under `run`: it is set up, and writes its files and its summary however it ends."""
+"""Setting up one process under `run`, and writing its files and summary however it ends."""
 
 import atexit
 import multiprocessing.util
@@ -36,7 +36,8 @@ from .signals import DefaultActions
 _REPORT_EVENTS = 1_000_000
 _HOLDERS_NAMED = 5
 _PATIENCE = 10  # seconds
-_PAUSE = 0.25  # seconds for which SIGUSR1 holds up the main thread, which may have a lock
+# Seconds that SIGUSR1 holds up the main thread at most, since that thread may hold a needed lock.
+_PAUSE = 0.25
 _SUFFIX = re.compile(r"(?<=.)(\.\w+)?(\.(gz|xz))?$", re.IGNORECASE)
 
 
@@ -52,7 +53,7 @@ class Settings(NamedTuple):
 
 
 class _Moment(NamedTuple):
-    """Everything that is written together. Only formatting and writing are left to do."""
+    """The data for the summary, the report and the trace, all read at one moment."""
 
     tables: list[summary.Table]
     has_devices: bool
@@ -99,7 +100,7 @@ class Session:
         self._has_workers = self._finishing = self._terminated = False
         self._finished = is_dormant()  # A child forked after CUDA started cannot use it.
         self._writing = threading.Lock()
-        self._unwritten: deque[_Moment] = deque(maxlen=1)  # A later one replaces it.
+        self._unwritten: deque[_Moment] = deque(maxlen=1)  # Only the latest is kept.
         inherited, self._recorder = self._recorder, None
         if inherited:
             inherited.stop()
@@ -122,7 +123,7 @@ class Session:
 
     def _terminate(self) -> None:
         self._terminated = True
-        if not self._finishing:  # Otherwise this has interrupted the writing, which goes on.
+        if not self._finishing:  # A `_finish` that the signal interrupted goes on by itself.
             self._finish()
 
     def _interim(self) -> None:
@@ -171,9 +172,9 @@ class Session:
             shown = used + [HOST] * bool(allocator.pinned and allocator.pinned.core.served)
             tables = [summary.Table(allocator, device, readings) for device in shown]
             save_trace = recorder.plan_save(readings) if recorder else None
-            # With none in use, a snapshot would start CUDA, and spoil the program's later forks.
+            # With no device in use, a snapshot would start CUDA and spoil later forks.
             wanted = (self._settings.report and (used or last)) or (used and recording.is_on())
-            # It comes last, since its many objects may start the collector, and so run Python.
+            # The snapshot is last: its many objects may start the collector, and so run Python.
             snapshot = plan_snapshot(readings, allocator) if wanted else None
             readings.take()
         return _Moment(tables, bool(used), snapshot, save_trace, self._gaps.texts[:])
@@ -219,6 +220,6 @@ def _attempt(kind: str, path: Path, write: Callable[[], None]) -> str:
 
 
 def _say(lines: list[str]) -> None:
-    """Write them in one piece, since workers end together."""
+    """Print the lines in one write, so that those of several workers do not interleave."""
     sys.stderr.write("".join(f"{line}\n" for line in lines))
     sys.stderr.flush()

@@ -11,7 +11,7 @@ _REPEAT_SECONDS = 0.05
 
 
 class DefaultActions:
-    """A handler of the program's takes an action's place, and `SIG_DFL` brings it back.
+    """Runs `actions` on signals that the program leaves at, or sets back to, `SIG_DFL`.
 
     The program is told `SIG_DFL`, so that it neither chains to an action nor defers to one.
     """
@@ -37,7 +37,7 @@ class DefaultActions:
         os._exit(128 + number)  # A container's first process outlives signals it does not handle.
 
     def repeat_sigterm(self) -> None:
-        """From now on, send it again until its action has begun.
+        """From now on, resend any SIGTERM to the main thread until its action has begun.
 
         Python sleeps through a signal that comes just before it blocks. That is when a pool
         terminates its workers, for which it then waits for ever.
@@ -48,7 +48,7 @@ class DefaultActions:
         reading, writing = os.pipe()
         os.set_blocking(writing, False)
         if (theirs := signal.set_wakeup_fd(writing, warn_on_full_buffer=False)) != -1:
-            signal.set_wakeup_fd(theirs)  # An event loop's, which wakes the main thread itself
+            signal.set_wakeup_fd(theirs)  # An event loop owns it, and wakes the main thread.
             os.close(reading)
             os.close(writing)
             return
@@ -74,14 +74,14 @@ class DefaultActions:
         restores = signalnum in self._actions and handler == signal.SIG_DFL
         previous = self._set_handler(signalnum, self._act if restores else handler)
         if signalnum == signal.SIGTERM:
-            # One that the program's handler took may still be in the pipe.
+            # A SIGTERM that the program's handler took may still be in the pipe.
             self._may_repeat = restores and (self._may_repeat or not self._repeating)
             if self._asked_to_repeat:
                 self.repeat_sigterm()
         return self._hidden(previous)
 
     def _hold(self) -> None:
-        """Python forgets a signal that reaches a child as it starts."""
+        """Block the signals during a fork, since Python drops any that reach a starting child."""
         self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._actions.keys())
 
     def _release(self) -> None:

@@ -185,10 +185,10 @@ def expandable_memory_is_copied_between_devices() -> None:
     devices = range(runtime.getDeviceCount())
     if len(devices) < 2 or not all(map(virtual.is_supported, devices)):
         raise Skipped("it needs two devices with virtual memory management")
-    size = 3 * _SIZE  # which takes several pages
+    size = 3 * _SIZE  # This spans several pages.
     source = filled(size, 4)
     runtime.deviceSynchronize()
-    with cupy.cuda.Device(devices[-1]):  # the least likely to be a peer
+    with cupy.cuda.Device(devices[-1]):  # The last device is the least likely to be a peer.
         expect_bytes(there := source.copy(), 4, "the other device's copy")
         there.data.memset_async(5, size)
         runtime.deviceSynchronize()

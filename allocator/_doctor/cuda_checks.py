@@ -14,9 +14,9 @@ from .._cuda.libraries import bindings
 from .._device.waiting import poll
 from .tools import Skipped, expect
 
-_WAIT = 5
+_WAIT = 5  # seconds
 
-_CAPTURE_IMPLICIT = 906
+_CAPTURE_IMPLICIT = 906  # CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
 
 
 def _device() -> int:
@@ -24,7 +24,7 @@ def _device() -> int:
 
 
 def _watch(stream: int) -> Callable[[], bool]:
-    """Whether the graph that the stream is capturing is gone."""
+    """Return a function that tells whether the graph now being captured is gone."""
     capture, gone = streams.capture_on(stream), set[int]()
     _core.watch_graph(stream)
 
@@ -36,7 +36,7 @@ def _watch(stream: int) -> Callable[[], bool]:
 
 
 def a_stalled_stream_waits_and_then_goes_on() -> None:
-    """Most other checks mean nothing without this."""
+    """Most other checks rely on `stalled()`, so it is checked first."""
     stream = cupy.cuda.Stream(non_blocking=True)
     with stalled(stream.ptr):
         expect(not poll(lambda: stream.done, 0.05), "it did not wait")
@@ -72,7 +72,7 @@ def _legacy_is_idle() -> bool:
 
 
 def _expect_legacy_busy_during(stall: AbstractContextManager[None]) -> None:
-    """Fences rely on this, though CUDA documents a query only for the stream that it names."""
+    """Fences rely on a legacy query covering other streams, which CUDA does not document."""
     runtime.deviceSynchronize()
     with stall:
         expect(not poll(_legacy_is_idle, 0.05), "the legacy stream said that it was idle")

@@ -1,4 +1,4 @@
-"""What the design depends on of the driver's memory calls: which wait, and what may be mapped."""
+"""Assumptions about the driver's memory calls: which of them wait, and what may be mapped."""
 
 import os
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ def _addresses(pages: int) -> Iterator[list[int]]:
 
 @contextmanager
 def _one_page_at(*addresses: int) -> Iterator[list[Any]]:
-    """Yields an array for each address."""
+    """Map one page at all the addresses, and yield an array for each."""
     device = runtime.getDevice()
     with ExitStack() as undo:
         (handle := virtual.Handle(_PAGE)).create(device)
@@ -88,7 +88,7 @@ def pages_can_be_mapped_during_a_capture() -> None:
 
 @contextmanager
 def _handle_of_a_page() -> Iterator[tuple[Any, Any]]:
-    """And its properties, found from its address as NCCL and UCX find them."""
+    """Yield a page's handle and properties, found from its address as NCCL and UCX find them."""
     with _addresses(1) as addresses, _one_page_at(*addresses), ExitStack() as undo:
         handle = driver.call(bindings.cuMemRetainAllocationHandle, *addresses)
         undo.callback(driver.call, bindings.cuMemRelease, handle)

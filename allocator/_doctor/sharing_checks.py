@@ -39,13 +39,13 @@ def _send(pipe: IO[bytes], value: Any) -> None:
 def _share(expandable: bool) -> None:
     stream = cupy.cuda.Stream(non_blocking=True)
     with installed(expandable=expandable), _reader() as (requests, answers):
-        pickle.load(answers)  # It has started.
+        pickle.load(answers)  # The reader has started.
         array = filled(_SIZE, _BEFORE)
         runtime.deviceSynchronize()
         with stalled(stream.ptr), stream:
             array.data.memset_async(_WRITTEN, _SIZE, stream)
             _send(requests, share(array))
-            pickle.load(answers)  # It has opened the array, and queued a copy of it.
+            pickle.load(answers)  # The reader has opened the array and queued a copy of it.
         expect(pickle.load(answers), "the reader did not wait for the owner's work")
         expect_bytes(array, _ANSWER, "what the reader wrote")
         is_let_go = poll(lambda: not memory_stats().shared_bytes, _SECONDS)

@@ -17,7 +17,7 @@ _CALLBACKS_AT_ONCE = 16
 @installed()
 def python_callbacks_do_not_block_allocation() -> None:
     """A hit, a free and a fence ask the driver with the GIL held. That would hang if the driver
-    held a lock of theirs while a callback waited for the GIL."""
+    held a lock that those calls need while a callback waited for the GIL."""
     streams = [cupy.cuda.Stream.null, cupy.cuda.Stream(), cupy.cuda.Stream(non_blocking=True)]
     end = time.monotonic() + (_SIMULATED_SECONDS if sim.current() else _SECONDS)
     ran: list[object] = []

@@ -1,4 +1,4 @@
-"""What the checks are made of. None needs a compiler or a kernel's result."""
+"""Helpers for the checks. No check needs a compiler or a kernel's result."""
 
 import ctypes
 from collections.abc import Callable, Iterator
@@ -50,7 +50,7 @@ def expect_bytes(array: Any, value: int, what: str) -> None:
 
 
 def load_kernel() -> Callable[[int], None]:
-    """Gives a function that launches it on the current stream. It ignores its one pointer."""
+    """Return a function that launches an empty kernel on the current stream, given a pointer."""
     if simulator := sim.current():
         kernel = simulator.make_kernel([8])
     else:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
-# As in a snapshot: `filename`, `line` and `name`, innermost first
+# A frame has `filename`, `line` and `name`, as in a snapshot. Stacks are innermost first.
 Frame = dict[str, Any]
 Frames = Sequence[Frame]
 _Ignored = str | os.PathLike[str] | ModuleType | Callable[..., object]
@@ -34,7 +34,7 @@ _CHECKED_OUT = re.compile(
     rf"(?:^|/){_PACKAGE}/(?:_|(?:autograd|cuda|fft|linalg|nn|optim|random|scipy|sim)/)"
 )
 _NATIVE = re.compile(r"^\?*$|\.(?:c|cc|cpp|cu|cuh|h|hpp|S|so[.\d]*)$")
-# Of a stack with no Python frame, as in a backward pass, these say best what the memory is for.
+# In a stack with no Python frame, as in a backward pass, these say best what the memory is for.
 _NATIVE_CULPRITS = re.compile(r"torch::autograd::\S*::apply\b"), re.compile(r"at::native::")
 _NATIVE_PLUMBING = re.compile(r"torch::unwind|CapturedTraceback|gather_with_cpp|CachingAllocator")
 _PACKAGE_PATH = re.compile(r".*/(?:site|dist)-packages/(.+)")
@@ -59,7 +59,7 @@ def without_launcher(frames: Frames) -> Frames:
 def short_names(filenames: Iterable[str]) -> dict[str, str]:
     """For each file, the shortest end of its path that no other file has.
 
-    An installed file's reaches back to the name of its package.
+    An installed file keeps at least its path from the package's name on.
     """
     parts = {name: _parts(name.replace("\\", "/")) for name in filenames}
     short: dict[str, str] = {}
@@ -82,10 +82,10 @@ def _parts(path: str) -> list[str]:
 
 
 class Attribution:
-    """Charges the innermost frame of the user's; failing that, the nearest thing to one."""
+    """Charges memory to the user's innermost frame, or else to the one of least `distance`."""
 
     def __init__(self, folders: Iterable[str] | None = None, *ignores: Ignore) -> None:
-        """With no `folders` of libraries, as for PyTorch's snapshots, it goes by their names."""
+        """Without `folders`, as for PyTorch's snapshots, libraries are recognised by name."""
         self._folders = None if folders is None else tuple(f"{folder}/" for folder in folders)
         self._ignored = [_matcher(each) for ignore in ignores for each in _listed(ignore)]
         self._distances: dict[tuple[str, str, bool], int] = {}
@@ -118,7 +118,7 @@ def _listed(ignore: Ignore) -> Iterable[object]:
 
 
 def _matcher(ignored: object) -> Callable[[str, str], bool]:
-    """A test of a frame's file and function."""
+    """Return a function that tells, from a frame's file and function, whether it is ignored."""
     if isinstance(ignored, ModuleType):
         folders = tuple(f"{folder}/" for folder in getattr(ignored, "__path__", ()))
         file = getattr(ignored, "__file__", None)

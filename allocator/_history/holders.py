@@ -12,7 +12,7 @@ from .frames import UNKNOWN, Attribution, Frames, short_names, without_launcher
 
 
 class Held(NamedTuple):
-    """One block."""
+    """A block, with the stack that allocated it."""
 
     size: int
     frames: Frames
@@ -21,7 +21,11 @@ class Held(NamedTuple):
 
 
 def holder_key(block: Held, attribution: Attribution) -> object:
-    """A comprehension and the function around it are one line. Native code may have no line."""
+    """The key that groups blocks into a holder: the file, the line and the pool.
+
+    The function is left out, so that a comprehension and the code around it are one holder. It
+    stands in for the line only in native code that has none.
+    """
     site = attribution.site(block.frames)
     return site["filename"], site["line"] or site["name"], block.pool
 
@@ -59,7 +63,7 @@ class Holder:
 
 
 class Holders(list[Holder]):
-    """The largest first. It prints as a table, and its totals include those left off the end."""
+    """Holders, largest first, which print as a table. The totals include those beyond `top`."""
 
     title = "Held"
     total_bytes = 0

@@ -8,7 +8,7 @@ from .. import _core
 from .._decorating import Function, decorate
 from . import nvtx
 
-# The innermost name, which history reads at each allocation
+# The innermost label's name, which history reads at each allocation
 current: ContextVar[str | None] = ContextVar("allocator.label", default=None)
 _entered: ContextVar["_Entry | None"] = ContextVar("allocator.labels", default=None)
 _numbers = itertools.count(1)
@@ -23,7 +23,7 @@ class _Entry(NamedTuple):
 
 
 class Label:
-    """It applies to the thread or task that enters it, and can be entered by many at once."""
+    """A label applies to the thread or task that enters it. Many can enter one at once."""
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -14,7 +14,7 @@ _LARGEST_PAYLOAD = 2**63 - 1
 
 @functools.cache
 def load() -> Any:
-    """It imports NumPy. Call it before any mark, since those are made under a pool's lock."""
+    """Import nvtx, and so NumPy. Call it before any mark, which is made under a pool's lock."""
     try:
         import nvtx
     except ImportError:
@@ -23,7 +23,7 @@ def load() -> Any:
 
 
 def start_range(name: str) -> object:
-    """Unlike a pushed range, it may overlap others on its thread, and end on another."""
+    """Start a range which, unlike a pushed one, may overlap others and end on any thread."""
     return nvtx.start_range(printable(name), domain=_DOMAIN) if (nvtx := load()) else None
 
 

@@ -9,7 +9,7 @@ _Result = TypeVar("_Result")
 
 
 class Readings:
-    """Calls of C functions. No Python code runs between them, so no other thread gets the GIL."""
+    """A batch of C calls. No Python code runs between them, so no other thread gets the GIL."""
 
     def __init__(self) -> None:
         self._calls: list[Callable[[], Any]] = []

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 
 def to_show(reasons: Mapping[str, str], ruled_out: Sequence[str]) -> list[tuple[str, str]]:
-    """Those that apply, and then one line for the rest."""
+    """The reasons that apply, and then one line that names those ruled out."""
     rest = dict.fromkeys(ruled_out)
     shown = [(source, text) for source, text in reasons.items() if source not in rest]
     return [*shown, ("not the cause", ", ".join(rest))] if rest else shown

@@ -22,7 +22,7 @@ _SLOW_PATH = tuple(
 _lock = _core.Lock()
 _is_on = False
 _listeners = 0
-# What `run --ignore` names, which holds for every list of lines that this process makes
+# The names given to `run --ignore`, which apply to every list of holders in this process
 always_ignored: list[str] = []
 
 
@@ -31,7 +31,10 @@ def is_on() -> bool:
 
 
 def restart(max_entries: int, max_frames: int) -> None:
-    """With no entries, history is off. Tallies and traces need events, and get a ring of one."""
+    """Start history afresh, or switch it off if `max_entries` is 0.
+
+    Tallies and traces need events even then, so they get a ring of one entry.
+    """
     global _is_on
     with _lock:
         bounds = (max_entries, max_frames) if max_entries else (min(_listeners, 1), 0)
@@ -139,7 +142,7 @@ def live_blocks(pools: dict[_core.PoolCore, str], only: Selection | None = None)
 
 
 def attribution(ignore: Ignore = ()) -> Attribution:
-    """For stacks of this process."""
+    """An `Attribution` for this process's own stacks."""
     return Attribution(library_folders(), ignore, always_ignored)
 
 

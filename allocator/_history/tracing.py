@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from .. import _core
 from . import recording
 
-# It takes the address that the request got, or 0 if it failed.
+# Called with the address that the request got, or with 0 if it failed.
 Finish = Callable[[int], None]
 
 

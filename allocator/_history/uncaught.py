@@ -1,4 +1,4 @@
-"""Which failed requests the program did not go on from."""
+"""Finding the failed requests whose errors the program did not catch."""
 
 import re
 import sys
@@ -13,7 +13,7 @@ _MESSAGE = re.compile(r"Out of memory allocating ([\d,]+) bytes")
 
 
 class Uncaught(NamedTuple):
-    """It stands for the last request of that size to fail by that time."""
+    """An uncaught error. It matches the last request for `size` that failed by `time_us`."""
 
     size: int
     time_us: float
@@ -33,7 +33,7 @@ class _ThreadHook:
 
 
 def watch_threads(is_on: bool) -> None:
-    """Python keeps the error that ends the main thread, but not those that end others."""
+    """Start or stop noting the errors that end threads. Python keeps only the main thread's."""
     _ended_threads.clear()
     if isinstance(threading.excepthook, _ThreadHook):
         threading.excepthook = threading.excepthook.previous
@@ -42,7 +42,7 @@ def watch_threads(is_on: bool) -> None:
 
 
 def so_far() -> list[Uncaught]:
-    """Those whose errors are being handled now, or have reached the top of a thread."""
+    """The failures whose errors are being handled now, or have ended a thread."""
     sizes = _sizes_in(sys.exception(), getattr(sys, "last_value", None))
     return [*_ended_threads, *(Uncaught(size, float("inf")) for size in sizes)]
 

@@ -32,7 +32,7 @@ def entries(
     live_captures: dict[_Where, int],
     uncaught: list[Uncaught],
 ) -> list[tuple[int | None, _Record]]:
-    """Those of these pools and origins, each with its device, or None if it is of every device.
+    """The entries for the given pools and origins, each with its device (None for all devices).
 
     It works backwards, since only a block or its free says which capture allocated it.
     """
@@ -71,10 +71,10 @@ def entries(
                 if entry["pool_id"] not in pool_ids:
                     continue
                 entry["pool_id"] = pool_ids[entry["pool_id"]]
-        if capture > 0:  # not one that is broken, and has no id
+        if capture > 0:  # A broken capture has no id.
             entry["capture"] = capture
         found.append((None if action == "note" else device, entry))
-    for entry, origin in frees.values():  # of blocks that are older than the ring
+    for entry, origin in frees.values():  # These blocks were allocated before the oldest event.
         _add_origin(entry, origin)
     return found[::-1]
 
@@ -88,7 +88,7 @@ def _add_origin(entry: _Record, origin: Origin) -> None:
 
 
 def _was_caught(size: int, time_us: int, fatal: list[Uncaught]) -> bool:
-    """Failures come latest first, and each entry of `fatal` stands for only one."""
+    """Whether no entry of `fatal` matches a failure. A match is used up, so ask latest first."""
     for each in fatal:
         if each.size == size and each.time_us >= time_us:
             fatal.remove(each)

@@ -16,7 +16,7 @@ _MAX_NAME = 100
 
 
 class Findings(NamedTuple):
-    """Of one device."""
+    """Who held one device's memory, and which requests failed there."""
 
     device: int
     peak: Holders | None  # None without history
@@ -27,7 +27,7 @@ class Findings(NamedTuple):
     failures: list[tuple[Record, Holders]]  # the last few
 
     def holders_as_text(self) -> str:
-        """In short, for a program that has just ended and has printed its own error."""
+        """Only the tables of holders, for a program that has just ended and printed its error."""
         fatal = [holders for facts, holders in self.failures if not facts["caught"]]
         others = [table for table in self._over_time() if table not in fatal]
         return "\n\n".join(map(str, others + fatal))
@@ -95,7 +95,7 @@ def has_history(snapshot: Record) -> bool:
 
 
 def pool_notes(snapshot: Record) -> list[str]:
-    """What the segments alone would not explain: cache that stays, and arrays that are missing."""
+    """Notes on reserves and paused pools, which the segments alone would not explain."""
     notes = []
     for pool in snapshot.get("pools", ()):
         sizes = zip_longest(pool.get("paused_bytes", ()), pool.get("reserve_bytes", ()))

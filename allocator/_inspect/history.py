@@ -44,7 +44,7 @@ class Failure(NamedTuple):
     event: Record
     pool: PoolId | None
     caught: bool
-    at_pool_limit: bool  # so that only the pool's own arrays were in the way
+    at_pool_limit: bool  # If so, only the pool's own arrays were in the way.
 
 
 def pool_of(segment: Record) -> PoolId:
@@ -118,17 +118,17 @@ class History:
         ]
 
     def labels(self) -> list[tuple[int, int, str]]:
-        """The same for each use of a label, with its name."""
+        """The first and last step of each use of a label, with its name."""
         spans = self._spans("label_begin", "label_end", "label_id")
         return [(first, last, event.get("label", "")) for first, last, event in spans]
 
     def pauses(self) -> list[tuple[int, int, PoolId]]:
-        """The same for each pause, with its pool. A resume is noted after its memory is back."""
+        """Each pause's first and last step, and its pool. A pause ends after its memory is back."""
         spans = self._spans("pause", "resume", "pool_id")
         return [(first, last, event.get("pool_id", DEFAULT_POOL)) for first, last, event in spans]
 
     def captured(self) -> Iterator[Allocation]:
-        """Those made while a capture was open, in order."""
+        """The allocations made while a capture was open, in order."""
         spans = self.captures()[::-1]
         for each in self.allocations:
             while each.start and spans and spans[-1][1] < each.start:
@@ -137,7 +137,7 @@ class History:
                 yield each
 
     def _spans(self, begin: str, end: str, paired_by: str) -> list[tuple[int, int, Record]]:
-        """One whose beginning or end was not recorded reaches that edge of the history."""
+        """Pair up annotations. A span whose start or end is missing runs to the history's edge."""
         spans = []
         begun: dict[object, tuple[int, Record]] = {}
         for step, event in enumerate(self.events, 1):
@@ -181,7 +181,7 @@ class History:
 
     def _allocation(self, event: Record, step: int, start: int, end: int) -> Allocation:
         size = -(-event["size"] // _ROUNDING) * _ROUNDING
-        # A free of ours has the stack that allocated the block. PyTorch's may have the free's own.
+        # Our free events carry the allocation's stack. PyTorch's may carry that of the free.
         frames = event.get("frames", ()) if start or self._ours else ()
         pool = self._owners.pool(event, step)
         return Allocation(pool, event["addr"], size, frames, start, end, event.get("label"))
@@ -221,7 +221,7 @@ class History:
 
 
 def histories(snapshot: Record) -> dict[int, History]:
-    """Of each device that has memory or events, or else of device 0."""
+    """The history of each device that has memory or events, or of device 0 if none has."""
     segments: defaultdict[int, list[Record]] = defaultdict(list)
     for segment in snapshot["segments"]:
         segments[segment["device"]].append(segment)

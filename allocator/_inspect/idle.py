@@ -1,4 +1,4 @@
-"""Which lines are behind memory that no array uses, but that cannot go back."""
+"""Which source lines are responsible for memory that no array uses but cannot be released."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ WORTH_LISTING = 8 * MiB
 
 
 def with_graph_stacks(history: History) -> list[Record]:
-    """The segments, with a graph's idle blocks cut up among the captured allocations last there."""
+    """The segments, with each graph's idle blocks split by the allocation that last used them."""
     gaps = sorted(
         (block["address"], block["address"] + block["size"])
         for segment in history.segments
@@ -21,7 +21,7 @@ def with_graph_stacks(history: History) -> list[Record]:
     )
     if not gaps:
         return history.segments
-    pieces: dict[int, tuple[int, Allocation | None]] = {}  # by address: where it ends, and whose
+    pieces: dict[int, tuple[int, Allocation | None]] = {}  # start -> (end, last user)
     for user in reversed(list(history.captured())):
         low, high = user.address, user.address + user.size
         index = bisect_left(gaps, (high,))
@@ -66,7 +66,7 @@ def held_for_graphs(segments: list[Record]) -> list[Allocation]:
 def pinning(
     segments: list[Record], reserves: set[int]
 ) -> tuple[list[Allocation], list[Allocation]]:
-    """The arrays in segments that are mostly cache, and the same sized by their shares of it.
+    """The arrays in segments that are mostly cache, and each one's share of that cache.
 
     An expandable segment gives its idle pages back, and a reserve is meant to stay, so nothing
     pins either.

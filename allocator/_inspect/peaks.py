@@ -1,8 +1,8 @@
-"""Peaks since a reset, and peaks inside a block.
+"""Peaks since a reset, and peaks inside a `with` block.
 
-The heap keeps one running peak, over a window. Whenever a block begins or ends, the window is
-shared out to all that are open and starts again, so tracking all threads costs the fast path
-nothing.
+The heap keeps one running peak, over a window. Whenever a `with` block begins or ends, that peak
+is merged into every open block's and the window restarts, so tracking all threads costs the fast
+path nothing.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""Decoding JSON and pickles that nobody vouches for into dicts, lists and scalars."""
+"""Decoding untrusted JSON and pickles into dicts, lists and scalars."""
 
 import json
 import pickle
@@ -32,7 +32,7 @@ def is_pickle(head: bytes) -> bool:
 
 def load_json(data: bytes) -> Any:
     """Decode JSON in any Unicode encoding. Equal stack frames come back as one object."""
-    # Say so before parsing what may be gigabytes. The NULs are those of UTF-16 and UTF-32.
+    # Detect truncation before parsing what may be gigabytes. UTF-16 and UTF-32 add the NULs.
     if data[-1024:].rstrip(b" \t\r\n\0")[-1:] not in b"}]":
         raise DataError("truncated, or followed by other text: the JSON ends in no closing bracket")
     if data.count(b",") > MAX_VALUES or data.count(b"{") + data.count(b"[") > MAX_CONTAINERS:

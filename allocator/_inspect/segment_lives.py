@@ -15,19 +15,19 @@ class Life:
     size: int
     start: int
     end: int
-    # Its free memory is kept on purpose, for a reserve or for a graph.
+    # Whether its free memory is kept on purpose, for a reserve or for a graph.
     is_set_aside: bool = False
 
 
 def reserves(history: History, snapshot: Record, device: int) -> set[int]:
-    """The addresses of the last step's segments that are reserves. Each is one segment."""
+    """The addresses of the snapshot's segments that are reserves. A reserve is one segment."""
     sizes = {
         tuple(pool["id"]): sum(pool.get("reserve_bytes", ())[device : device + 1])
         for pool in snapshot.get("pools", ())
     }
     noted = {event.get("addr") for _, event in _reserve_notes(history)}
     found: dict[object, int] = {}
-    # Where history does not reach the note, the size tells.
+    # Prefer segments that history notes as reserves. An older reserve is known by its size.
     for segment in sorted(history.segments, key=lambda each: each["address"] not in noted):
         if 0 < segment["total_size"] == sizes.get(pool_of(segment)):
             found.setdefault(pool_of(segment), segment["address"])
@@ -41,7 +41,7 @@ def _reserve_notes(history: History) -> Iterator[tuple[int, Record]]:
 
 
 def lives(history: History, final_reserves: set[int]) -> list[Life]:
-    """In the order of their starts."""
+    """The life of each segment that is not expandable, in order of start."""
     found: list[Life] = []
     held: dict[int, Life] = {}
     notes = dict(_reserve_notes(history))
@@ -68,7 +68,7 @@ def lives(history: History, final_reserves: set[int]) -> list[Life]:
 
 
 def homes(segments: list[Life], allocations: list[Allocation]) -> dict[int, int]:
-    """By the `id` of each allocation that lies in one of the segments, that segment's index."""
+    """Map the `id` of each allocation to the index of the segment that holds it, if any."""
     found = {}
     addresses: list[int] = []
     latest: dict[int, int] = {}

@@ -15,7 +15,7 @@ from .stats import stats_of
 
 
 class Scope(NamedTuple):
-    """One pool on one device, or with no pool all of them."""
+    """One pool on one device, or all of that device's pools if `pool` is None."""
 
     allocator: Allocator
     device: int
@@ -28,7 +28,7 @@ class Scope(NamedTuple):
     def holders(
         self, at: str, top: int | None, ignore: Ignore, only: Selection | None = None, peak: int = 0
     ) -> Holders:
-        """With `only` comes the `peak` that was counted for it."""
+        """The holders now or at the peak. With `only`, `peak` is the peak of that selection."""
         if at not in ("now", "peak"):
             raise ValueError(f"at must be 'now' or 'peak', not {at!r}")
         if top is not None and (isinstance(top, bool) or not isinstance(top, int) or top < 0):

@@ -27,8 +27,8 @@ class Series:
     def peak_step(self, since_reset: int | None = None) -> int:
         """The first step at which the most bytes were allocated.
 
-        If the peak has been reset and is lower now, the last step that reached it, which cannot be
-        from before the reset.
+        `since_reset` is the peak since the last reset. If that is lower, return the last step that
+        reached it, which cannot be from before the reset.
         """
         most = max(self.allocated)
         if since_reset is not None and since_reset < most and since_reset in self.allocated:

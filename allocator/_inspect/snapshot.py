@@ -34,7 +34,7 @@ class _Segment(NamedTuple):
     large: int
     expandable: int
     stream: int
-    stretches: list[list[Block]]  # the mapped ones
+    stretches: list[list[Block]]  # runs of mapped blocks
 
 
 def _pools_on(allocator: Allocator, indices: list[int]) -> list[DevicePool]:
@@ -64,7 +64,7 @@ def take_snapshot(allocator: Allocator, only: Selection | None = None) -> _Recor
 def plan_snapshot(
     readings: Readings, allocator: Allocator, only: Selection | None = None
 ) -> Callable[[], _Record]:
-    """The function that it returns does the slow part, and reads nothing that can change."""
+    """Return a function that builds the snapshot. It is slow, but reads no changing state."""
     pools = _pools_on(allocator, sorted(devices))
     dump = recording.plan_dump(readings, [pool.core for pool in pools], only.start if only else 0)
     names = dict(allocator.pool_names)
@@ -125,7 +125,7 @@ def _contents(
 
 
 def _set_aside(allocator: Allocator, device_count: int) -> dict[int, dict[str, list[int]]]:
-    """By pool, the figures that few pools have, each with a value for every device."""
+    """The reserve and paused bytes on each device, for the pools that have any."""
     found: dict[int, dict[str, list[int]]] = {}
     for index in range(device_count):
         for core in (pool.core for pool in allocator.pools_on(index)):
@@ -185,7 +185,7 @@ def _block(base: int, row: Block, origin: Origin | None) -> _Record:
 
 
 def layout_digest(allocator: Allocator, device_indices: list[int]) -> str:
-    """It leaves out addresses, serial numbers and stream handles, which differ between runs."""
+    """Hash the layout, leaving out addresses, serials and stream handles, which vary by run."""
     descriptions = []
     pools = _pools_on(allocator, device_indices)
     layout = _layout(pools, recording.dump([pool.core for pool in pools]))

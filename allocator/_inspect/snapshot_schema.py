@@ -122,7 +122,7 @@ class _Checker:
     """One walk over a snapshot, which does no more work than the file's size can explain.
 
     A pickle can name one list many times, at many levels, and so describe far more than it
-    holds. Stacks are rightly shared that way, and count once; all else counts each time.
+    holds. Stacks are normally shared that way, and count once; all else counts each time.
     """
 
     def __init__(self, file_size: int) -> None:
@@ -289,7 +289,7 @@ class _Checker:
         return record
 
     def _unknown(self, value: Any, depth: int = 1) -> Any:
-        """Keep what later versions add, provided that it is finite."""
+        """Keep a value that a later version added, unless it is too deep or too large."""
         if isinstance(value, dict | list | tuple):
             if depth >= MAX_DEPTH:
                 raise DataError(TOO_DEEP)

@@ -76,7 +76,7 @@ def up_to_date_host(allocator: Allocator, pool: PoolState | None) -> PinnedPool:
 
 
 def stats_of(allocator: Allocator, device: int, pool: PoolState | None = None) -> MemoryStats:
-    """Of one pool, or of all together."""
+    """The statistics of one pool on a device, or of all its pools together."""
     return measured(*_cores(allocator, device, pool), allocator.overflow_bytes(device, pool))
 
 

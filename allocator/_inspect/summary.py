@@ -26,7 +26,7 @@ class Table:
     """One device's figures, as text."""
 
     def __init__(self, allocator: Allocator, device: int, readings: Readings | None = None) -> None:
-        """With `readings`, it shows the moment at which the caller takes them."""
+        """The figures are read now or, given `readings`, when the caller takes those."""
         own = readings or Readings()
         self.title = "Host" if device == HOST else f"Device {device}"
         self._total = plan_stats(own, allocator, device)
@@ -38,7 +38,7 @@ class Table:
         if len(pools) != 1:
             self._rows.append(("all pools" if pools else "pinned", self._total))
         for pool in [] if device == HOST else list(allocator.device_pools.get(device, ())):
-            if pool.is_overflow:  # It is on the host, so it comes after the device's total.
+            if pool.is_overflow:  # Overflow is host memory, so it follows the device's total.
                 self._rows.append((printable(pool.name), plan_stats(own, allocator, device, pool)))
         if not readings:
             own.take()

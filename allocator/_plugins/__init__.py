@@ -1,1 +1,1 @@
-"""The allocator inside other tools. Each of those imports only its own module."""
+"""Plugins for pytest and IPython. Each tool imports only its own module."""

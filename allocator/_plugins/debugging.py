@@ -13,7 +13,7 @@ _UNCHECKED = "--gpu-debug cannot check this test, since the allocator has debug=
 
 
 def start(config: Any) -> None:
-    """The variable also covers the tests' own calls of `install()`, and their child processes."""
+    """Turn debugging on through the environment, to cover tests' `install()` and subprocesses."""
     try:
         given = conf_from_environment() and os.environ[CONF_VARIABLE].strip().strip("'\"")
         patch = pytest.MonkeyPatch()
@@ -26,7 +26,7 @@ def start(config: Any) -> None:
 
 
 def _install() -> None:
-    """A test's own `install()` may replace this one, whatever its options."""
+    """Install the allocator so that a test's own `install()` may replace it, with any options."""
     from .._api import installation
 
     if not installation.installed_or_none():
@@ -39,7 +39,7 @@ def _check(outcome: Any) -> None:
 
     try:
         verify()
-    except RuntimeError as error:  # or CUDA's own, for a write that missed all memory
+    except RuntimeError as error:  # CUDA raises one too, for a write outside all memory.
         text = "".join(traceback.format_exception_only(error)).rstrip()
         if outcome.excinfo and isinstance(outcome.excinfo[1], Exception):
             outcome.excinfo[1].add_note(text)

@@ -37,7 +37,7 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def _execute(shell: Any, cell: str) -> object:
-    """Unlike `run_cell`, it lets an error fail the cell, and gives the last expression's value."""
+    """Run the cell and return its last expression's value. Unlike `run_cell`, this raises."""
     source = "\n" * (1 + len(cell) - len(cell.lstrip("\n"))) + shell.transform_cell(cell)
     name = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=source)
     tree = shell.transform_ast(shell.compile.ast_parse(source, name))
@@ -63,7 +63,7 @@ def _show(shell: Any, usages: list[Usage]) -> None:
 
 
 def _by_cell(shell: Any, table: Holders) -> Holders:
-    """`In[3]` in place of the file that IPython made up for a cell."""
+    """Replace the file names that IPython makes up for cells with names such as `In[3]`."""
     for index, holder in enumerate(table):
         if kind_and_name := shell.compile.format_code_name(holder.filename):
             table[index] = dataclasses.replace(holder, filename=kind_and_name[1])

@@ -20,7 +20,7 @@ _DISPLACED = "another allocator is serving CuPy, so the test's GPU memory cannot
 
 @contextmanager
 def enforcing(memory_mark: Any, leaks_mark: Any) -> Iterator[Callable[[], str]]:
-    """Gives a function to call after the test, which says what is over its limit, if anything."""
+    """Yield a function to call after the test, which says what is over its limit, if anything."""
     memory, leaks = _limit(memory_mark, None), _limit(leaks_mark, 0)
     with ExitStack() as stack:
         if not installed_or_none():
@@ -78,7 +78,10 @@ def _leaks_over(limit: int, usages: list[Usage]) -> Iterator[object]:
 
 
 def _left(usage: Usage) -> int:
-    """The net figure misses a leak if older arrays went; holders do if history was switched off."""
+    """The bytes that the test left allocated, by the larger of two counts.
+
+    The net figure misses a leak if older arrays were freed, and holders do if history was off.
+    """
     return max(usage.net_bytes, usage.holders().total_bytes)
 
 

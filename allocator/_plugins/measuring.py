@@ -13,7 +13,7 @@ from .._inspect.peaks import Usage
 
 @contextmanager
 def history() -> Iterator[None]:
-    """On inside the block. If the program has it on already, its events are kept."""
+    """Record history inside the block. If it is on already, its events are kept."""
     with ExitStack() as stack:
         if not recording.is_on():
             record_history()
@@ -28,7 +28,7 @@ def usage_by_device() -> Iterator[list[Usage]]:
 
 
 def peak_holders(usage: Usage) -> list[Holders]:
-    """Their table, unless the code that was measured switched history off."""
+    """The table of holders at the peak, or none if the measured code switched history off."""
     return [usage.holders("peak")] if recording.is_on() else []
 
 

@@ -26,7 +26,7 @@ def pytest_addoption(parser: Any) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: Any) -> None:
-    """Before any conftest can import CuPy, or allocate."""
+    """Apply the flags before any conftest can import CuPy or allocate."""
     flags = early_config.known_args_namespace
     if flags.gpu_sim is not None:
         _simulate(flags.gpu_sim)

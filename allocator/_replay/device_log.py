@@ -23,7 +23,7 @@ _COPY_BYTES = 1 << 20
 
 
 class DeviceLog:
-    """Any thread may call it."""
+    """Collects one device's rows, and spools them to a temporary file. It is thread-safe."""
 
     def __init__(
         self, device: int, folder: Path | None, compress: Callable[[bytes], bytes]
@@ -36,7 +36,7 @@ class DeviceLog:
         self._busy = False  # A destructor may interrupt this very thread.
         self._rows: list[str] = [f"device,{device},,,,\n"]
         self._ids = itertools.count()
-        self._live: dict[int, tuple[str, PoolState, int]] = {}  # with the capture that made it
+        self._live: dict[int, tuple[str, PoolState, int]] = {}  # free row, pool and capture
         self._freeing: dict[int, tuple[str, _core.PoolCore, int]] = {}
         self._held = HeldBlocks()
         self._graph_bytes: dict[_core.PoolCore, int] = {}  # at the last call of `freed_earlier`
@@ -47,7 +47,7 @@ class DeviceLog:
         self._alone(self._observer.before_request, pool)
 
     def allocated(self, address: int, size: int, place: Place, pool: PoolState) -> None:
-        """An address of 0 is a failure. What its recovery released will show as a trim."""
+        """Record a request. Address 0 is a failure; what its recovery released shows as a trim."""
         self._alone(self._observer.follow_captures, place, pool)
         if not address:
             if not (pool.closed or pool.is_halted):
@@ -79,7 +79,7 @@ class DeviceLog:
         self._alone(self._observer.after_request)
 
     def freed_earlier(self, addresses: list[int]) -> None:
-        """An attached library's frees are heard of only once they are over."""
+        """Record an attached library's frees, which are reported only after they happen."""
         now: dict[_core.PoolCore, int] = {}
         for address in addresses:
             row, pool, capture = self._live.pop(address)
@@ -161,7 +161,7 @@ class DeviceLog:
         end = self._spooled[0] + len(data)
         while data:
             data = data[os.pwrite(self._spool.fileno(), data, end - len(data)) :]
-        # In one step, since a signal's handler may save the trace at any point.
+        # Both change in one statement, since a signal handler may save the trace at any point.
         self._spooled[0], self._rows[:count] = end, []
 
 

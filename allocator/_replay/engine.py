@@ -16,7 +16,7 @@ from .smallest import device_sizes
 from .trace import FREE, Step, Trace
 
 PoolFactory = Callable[[], Any]
-# Told how many more events have been replayed
+# Called with the number of events replayed since the last call
 Progress = Callable[[int], None]
 
 _DEVICE_CALLS = ("cudaMalloc", "cudaFree", "cuMemCreate", "cuMemRelease")
@@ -199,7 +199,7 @@ def replay(
     memory: int | None = None,
     progress: Progress | None = None,
 ) -> Outcome:
-    """From cold, with all device work taken to be finished."""
+    """Play the trace once on a new pool, with all device work taken to be finished."""
     with replayer(trace, make_pool, memory) as player, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* is in host memory")  # The outcome says so.
         return player.play(progress)
@@ -208,7 +208,10 @@ def replay(
 def smallest_device(
     trace: Trace, make_pool: PoolFactory, trying: Callable[[int], None] | None = None
 ) -> int | None:
-    """None if far more than the trace holds does not do, as when a limit or a guard forbids it."""
+    """The smallest device that completes the trace.
+
+    Returns None if even a far larger one fails, as when a limit or a guard is the cause.
+    """
     least, most = trace.needed_bytes, _MAX_SMALLEST_RATIO * trace.needed_bytes
     pool = make_pool()
     # Graphs and reserves hold more than is live, and so does a pool that cannot pause.

@@ -12,7 +12,10 @@ _POLL = 0.001
 
 
 class Gate:
-    """Threads wait by polling, since a signal's handler or a destructor may interrupt them."""
+    """Requests and frees enter the gate. `closed()` waits for them, and keeps new ones out.
+
+    Threads wait by polling, since a signal handler or a destructor may interrupt them.
+    """
 
     def __init__(self) -> None:
         self._depths: Counter[int] = Counter()  # by thread

@@ -21,11 +21,11 @@ class HeldBlocks:
         self._graph_bytes[core] = graph_bytes(core)
 
     def may_be_released(self) -> bool:
-        """A graph whose capture made no request is not in the trace, so its end shows only here."""
+        """Whether graph bytes changed, the only sign that a graph with no requests is gone."""
         return any(graph_bytes(core) != seen for core, seen in list(self._graph_bytes.items()))
 
     def take_released(self) -> list[str]:
-        """The rows of those that no graph holds any more. A paused pool cannot tell yet."""
+        """Take the free rows of blocks that no graph holds now. Paused pools' rows must wait."""
         self._graph_bytes = {core: graph_bytes(core) for core, _ in list(self._rows.values())}
         if not (rows := {row: at for row, at in self._rows.copy().items() if not at[0].paused}):
             return []

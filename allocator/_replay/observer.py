@@ -25,7 +25,7 @@ def serving_pool() -> PoolState:
 
 
 def entered_pool() -> PoolState:
-    """The same for an attached library, which does not go through CuPy's allocator."""
+    """The pool that serves the caller in an attached library, which bypasses CuPy's allocator."""
     allocator = last_installed()
     entered = contexts.of_caller()[:1]
     named = list(allocator.named.values()) if entered else []
@@ -35,13 +35,13 @@ def entered_pool() -> PoolState:
 class Observer:
     """Calls `write(op, **cells)` for each step that it finds on one device. Not thread-safe.
 
-    `after_graphs` is called where graphs may have let go of arrays, with whether that is likely.
+    `after_graphs(likely)` is called whenever graphs may have released arrays.
     """
 
     def __init__(
         self, device: int, write: Callable[..., object], after_graphs: Callable[[bool], None]
     ) -> None:
-        self.graphs: set[int] = set()  # the living ones
+        self.graphs: set[int] = set()  # the keys of live graphs
         self._after_graphs = after_graphs
         self._device = device
         self._write = write
@@ -53,7 +53,7 @@ class Observer:
         self._gone: deque[int] = deque()
 
     def before_request(self, pool: PoolState) -> None:
-        """Cache that went between requests was given back at the program's wish."""
+        """Write changes to pools. Cache that went between requests is a trim by the program."""
         allocator = last_installed()
         self._describe(allocator, allocator.default)
         if pool.closed or allocator.budget(self._device).core.reserved != self._total:
@@ -78,7 +78,7 @@ class Observer:
             self._reserved = {state: part.core.reserved for state, part in parts}
 
     def follow_pools(self) -> None:
-        """After a call that may have paused a pool, resumed one or taken a reserve."""
+        """Write any pause, resume or reserve that a call on a pool has just caused."""
         allocator = last_installed()
         self._end_captures(None)
         present = allocator.device_pools.get(self._device, {})
@@ -121,7 +121,7 @@ class Observer:
             self._write("pool", pool=pool.name, options=text)
 
     def follow_captures(self, place: Place | None, pool: PoolState) -> None:
-        """`place` is that of an allocation. A destructor has none to give."""
+        """Write the captures that began, forked or ended. `place` is None for a free."""
         self._end_captures(place)
         for capture in captures.open_now(_core.thread_serial()):
             key, stream = capture.key, capture.stream

@@ -48,7 +48,7 @@ class OnePool:
 
 
 class NamedPools(OnePool):
-    """Those of a `CachingPool`, which need not be installed. Each opens at its first use."""
+    """The named pools of a `CachingPool`, which need not be installed. Each opens on first use."""
 
     def __init__(self, whole: Any, trace: Trace) -> None:
         super().__init__(whole)
@@ -121,7 +121,7 @@ def is_ours(whole: Any) -> bool:
 
 
 def give_back(whole: Any) -> None:
-    """All that it holds, reserves included."""
+    """Release all of a pool's memory, reserves included."""
     if is_ours(whole):
         lifetime.close(whole._allocator)
     whole.free_all_blocks()

@@ -22,7 +22,7 @@ from .gate import Gate
 from .observer import entered_pool, serving_pool
 
 _HEADER = b"op,id,size,stream,pool,options\n"
-# Compressed pieces, one after another, are a valid file.
+# In both formats, separately compressed pieces can be joined into a valid file.
 _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {".gz": gzip.compress, ".xz": lzma.compress}
 
 
@@ -35,7 +35,7 @@ class Recorder:
         self._compress = _COMPRESSORS.get(path.suffix.lower(), bytes)
         self._folder = path.parent if path.is_file() or not path.exists() else None
         self._lock = threading.RLock()
-        # The first is made now, so that a folder that cannot be written fails before the work.
+        # Device 0's log is made now, so that an unwritable folder fails before the work.
         self._unused = {0: DeviceLog(0, self._folder, self._compress)}
         self._logs: dict[int, DeviceLog] = {}
         self._attached: dict[int, DeviceLog] = {}  # by address, the blocks that are not CuPy's
@@ -165,7 +165,7 @@ class Recorder:
         return log
 
     def _take_frees(self) -> None:
-        """Every allocation comes through here first, so no address is taken for its next user's."""
+        """Record attached libraries' frees. Allocations call it first, as addresses are reused."""
         with self._lock:
             freed = defaultdict(list)
             for address in _core.take_freed():

@@ -45,8 +45,8 @@ class Trace:
     used or not, and the others follow in order of first use. `pools` indexes `pool_names`, in
     which a name that was closed and opened again is there twice. A paused block is not live.
 
-    Of the requests that failed, `steps` has only one that no allocation follows. `needed_bytes` is
-    the live peak with that request. `notes` say what the trace is known to lack.
+    `steps` has at most one failed request: the last, if no allocation follows it. `needed_bytes` is
+    the live peak including that request. `notes` say what the trace is known to lack.
     """
 
     name: str
@@ -84,7 +84,7 @@ class TraceBuilder:
         self._sizes = array("q")
         self._streams = array("I")
         self._pools = array("I")
-        self._pool_numbers = {DEFAULT_POOL: 0}  # of the open ones
+        self._pool_numbers = {DEFAULT_POOL: 0}  # open pools only
         self._pool_names = [DEFAULT_POOL]
         self._pool_bytes = [0]
         self._paused: list[int] = []
@@ -98,7 +98,7 @@ class TraceBuilder:
         self._older: list[tuple[int, int, int]] = []  # slot, size and stream
         self._options: dict[str, Any] | None = None
         self._steps: list[Step] = []
-        self._captures: dict[Hashable, list[int]] = {}  # the open ones, with their streams
+        self._captures: dict[Hashable, list[int]] = {}  # each open capture's streams
         self._graphs: set[Hashable] = set()
         self._failures = 0
         self._last_failure: tuple[int, Step, int] | None = None  # with its index, and bytes needed
@@ -152,14 +152,17 @@ class TraceBuilder:
                 self._last_failure = *self._last_failure[:2], self._last_failure[2] + size
 
     def fail(self, size: int, stream: Hashable = DEFAULT_STREAM, pool: str = DEFAULT_POOL) -> None:
-        """In a paused pool, it is `resume()` that has failed."""
+        """Note a failed request. In a paused pool, it stands for a failed `resume()`."""
         if size := min(size, _MAX_SIZE):
             step = Step(len(self._sizes), "fail", self._pool(pool), self._stream(stream), size=size)
             self._last_failure = len(self._steps), step, self._live_bytes + size
             self._failures += 1
 
     def set_options(self, pool: str, options: dict[str, Any]) -> None:
-        """The default pool's are the overall ones. Once a pool is open, only its limit changes."""
+        """Set a pool's options, or the overall ones for the default pool.
+
+        Once a pool is open, only its limit changes.
+        """
         if pool == DEFAULT_POOL and self._options is None:
             self._options = options
         else:
@@ -186,7 +189,7 @@ class TraceBuilder:
             self._step("pause", pool=number)
 
     def resume(self, pool: str) -> None:
-        """The last of that name to be paused, which may have been closed since."""
+        """Resume the last pool of that name to be paused, even if it has been closed since."""
         if numbers := [number for number in self._paused if self._pool_names[number] == pool]:
             self._paused.remove(number := numbers[-1])
             self._grow(self._pool_bytes[number])

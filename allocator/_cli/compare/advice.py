@@ -1,9 +1,9 @@
-"""One sentence that the three results bear out."""
+"""Turning the results of the three runs into one sentence of advice."""
 
 from ..._sizes import format_bytes
 from .results import TITLES, Result
 
-_WORTHWHILE = 0.05  # of the peak
+_WORTHWHILE = 0.05  # the least share of the peak that counts as a saving
 # One run of each cannot tell a smaller difference in time from noise.
 _SLOWER, _SLOWER_SECONDS = 1.1, 1.0
 
@@ -61,7 +61,7 @@ def _by_memory(cupys: Result, served: list[Result], timed: bool) -> str:
 
 
 def _best(candidates: list[Result]) -> Result:
-    """The default mode comes first, and is kept unless the other saves more."""
+    """Prefer the default mode, which is listed first, unless expandable memory holds less."""
     return candidates[-1] if _saves(candidates[-1], candidates[0]) else candidates[0]
 
 

@@ -63,7 +63,7 @@ def _run(folder: Path, stdin: RepeatedInput) -> int:
 
 
 def _kernel_cache(folder: Path) -> str:
-    """With one cache for all, the first run would compile the kernels for the other two."""
+    """Give a run its own kernel cache, or the first would compile the kernels for the others."""
     usual = Path(os.environ.get("CUPY_CACHE_DIR", "~/.cupy/kernel_cache")).expanduser().absolute()
     (own := folder / "kernels").mkdir()
     for kernel in usual.glob("*"):

@@ -12,7 +12,7 @@ from .records import Record
 
 
 class Reading(NamedTuple):
-    peak_reserved: int  # where the pool keeps peaks of its own, and else 0
+    peak_reserved: int  # Both peaks are 0 if the pool keeps none of its own.
     peak_live: int
     driver_calls: int
     waits: int
@@ -37,7 +37,7 @@ class Rounding:
         self._large = self._small = 0
 
     def add(self, size: int, owner: object) -> Callable[[], object]:
-        """It counts until the owner is gone, or the result is called."""
+        """Count an allocation until `owner` is collected or the returned function is called."""
         self._change(size, 1)
         return weakref.finalize(owner, self._change, size, -1)
 
@@ -67,7 +67,7 @@ class Meter:
         return getattr(malloc, "__func__", None) in self._functions
 
     def watch(self, pool: Any, gauges_on: Callable[[int], Gauges]) -> None:
-        """Replace `pool.malloc`. The caller makes that CuPy's allocator."""
+        """Replace `pool.malloc` with a metered one, which the caller must then give to CuPy."""
         inner = pool.malloc
         gauges: dict[int, Gauges] = {}
         peak_live: dict[int, int] = {}
@@ -102,7 +102,7 @@ class Meter:
             self._write(device, 0)
 
     def _write(self, device: int, reserved: int) -> None:
-        """A program that installs anew has several pools, one after another."""
+        """Update a device's figures from all its pools. A program that reinstalls has several."""
         row = self.record.devices[device]
         held = reserved + self.rounding[device].bytes if reserved else 0
         readings = [each.read() for index, each in self._gauges if index == device]

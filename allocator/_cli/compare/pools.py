@@ -25,7 +25,7 @@ from .meter import Meter, Reading
 
 
 class StandIns(NamedTuple):
-    """What the program gets in place of these two functions."""
+    """What the program gets in place of `allocator.install` and `allocator.uninstall`."""
 
     install: Callable[..., Any]
     uninstall: Callable[[], None]
@@ -86,10 +86,10 @@ class _Caller(threading.local):
 
 
 def use_cupys(meter: Meter, options: dict[str, Any]) -> StandIns:
-    """Of the options, CuPy's pool has only `limit`."""
+    """Serve CuPy from a metered pool of its own kind. Only the `limit` option applies."""
 
     class Memory(cupy.cuda.Memory):  # type: ignore[misc, name-defined]
-        """Unlike its base, it can be referred to weakly."""
+        """A subclass, because CuPy's own class does not support weak references."""
 
     class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc, name-defined]
         def free_all_blocks(self, stream: Any = None) -> None:
@@ -107,7 +107,7 @@ def use_cupys(meter: Meter, options: dict[str, Any]) -> StandIns:
         return cupy.cuda.MemoryPointer(memory, 0)
 
     def note_free(own: _CuPyGauges) -> None:
-        """A request that finds no room frees the cache, and `cudaFree` waits for the device."""
+        """Count a `cudaFree`. The frees that a request makes to find room count as one wait."""
         own.driver_calls += 1
         if not (caller.asked_to_free or caller.has_waited):
             own.waits, caller.has_waited = own.waits + 1, True
@@ -127,7 +127,10 @@ def use_cupys(meter: Meter, options: dict[str, Any]) -> StandIns:
 
 
 def _export_limit(options: dict[str, Any]) -> None:
-    """CuPy reads it for every device at the first request, whereas `set_limit` would start CUDA."""
+    """Give CuPy the limit through the environment, since `set_limit` would start CUDA.
+
+    CuPy applies the variable to every device at the first request.
+    """
     chosen = conf_from_environment() | options
     if limit := chosen["limit"] if "limit" in chosen else limit_from_environment():
         is_share = isinstance(limit, Fraction)

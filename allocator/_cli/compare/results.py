@@ -1,4 +1,4 @@
-"""What a run is told, and what it gives back."""
+"""The settings and the result of one run."""
 
 import signal
 from typing import Any, NamedTuple
@@ -22,9 +22,9 @@ class Result(NamedTuple):
     driver_calls: int
     waits: int
     ooms: int
-    processes: int  # that allocated
+    processes: int  # how many processes allocated
     installs: bool  # The program called install() itself.
-    bypassed: bool  # It gave CuPy an allocator of its own.
+    bypassed: bool  # The program gave CuPy an allocator of its own.
 
     @property
     def held(self) -> int:

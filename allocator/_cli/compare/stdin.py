@@ -19,7 +19,7 @@ class RepeatedInput:
         self._copy = copy
         self._start: int | None = None
         self._is_pipe = False
-        with suppress(OSError):  # It may be closed.
+        with suppress(OSError):  # Standard input may be closed.
             mode = os.fstat(_STDIN).st_mode
             self._is_pipe = stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
             self._start = os.lseek(_STDIN, 0, os.SEEK_CUR) if stat.S_ISREG(mode) else None
@@ -31,7 +31,7 @@ class RepeatedInput:
         return subprocess.PIPE if self._is_pipe else None
 
     def feed(self, process: subprocess.Popen[bytes]) -> None:
-        """Return once the input or the process has ended."""
+        """Copy piped input to the process, until the input or the process ends."""
         if not process.stdin:
             return
         with process.stdin as pipe, self._copy.open("a+b") as copy, suppress(BrokenPipeError):

@@ -34,7 +34,7 @@ class Sources:
         return self._numbers[key]
 
     def columns(self, allocations: list[Allocation], homes: dict[int, int]) -> Record:
-        """In order of birth. Those of one source and segment that live as long are one row."""
+        """Allocations by start, in columns. Those alike in source, segment and life share a row."""
         sizes: Counter[tuple[int, ...]] = Counter()
         blocks: Counter[tuple[int, ...]] = Counter()
         for each in allocations:

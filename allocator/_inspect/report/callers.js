@@ -31,7 +31,7 @@ function callName({ frame }) {
   return frame === NO_STACK ? "No stack recorded" : `${placeOf(frame)} ${figures.frames[frame][2]}`;
 }
 
-/** `path` leads from the root to the call that fills the width. */
+/** Draw the flame graph. `path` leads from the root to the call that fills the width. */
 function drawFlames(parent, path) {
   const widest = path.at(-1);
   function draw(call, callers, share) {

@@ -2,7 +2,7 @@
 
 const KEY_STOPS = 100;
 
-/** The coloured pools by how much they give back. The steadiest is drawn lowest, and stays flat. */
+/** The coloured pools, by bytes freed. The steadiest is drawn lowest, so that it stays flat. */
 function steadiestFirst({ device, starts, lastStep }) {
   const { lengths, sizes, sources } = device.allocations;
   const freed = device.pools.map(() => 0);
@@ -100,7 +100,7 @@ class Chart {
     return [...layers, rest];
   }
 
-  /** The margins give the first and the last state some width. */
+  /** The whole history's extent, with margins that give the first and last state some width. */
   get whole() {
     const end = this.byTime ? this.history.duration : this.history.lastStep;
     return [-0.01 * end, 1.015 * end];
@@ -138,7 +138,7 @@ class Chart {
     );
   }
 
-  /** An extent of that length with the step near its middle, or null if that is all there is. */
+  /** An extent of `length` around the step, or null if that would cover the whole history. */
   around(step, length) {
     const [first, last] = this.whole;
     if (length >= last - first) return null;
@@ -156,7 +156,7 @@ class Chart {
     this.zoomTo(this.around(this.view.step, Math.max((high - low) * factor, 4)));
   }
 
-  /** To the range, unless the chart is about that close already. */
+  /** Zoom to the chosen range, or by a fixed factor if it is absent, tiny or fills the chart. */
   zoomIn() {
     const [low, high] = (this.view.range ?? [0, 0]).map((step) => this.plot.position(step));
     const share = (this.plot.x(high) - this.plot.x(low)) / this.plot.width;
@@ -186,7 +186,7 @@ class Chart {
       Home: () => move(0),
       End: () => move(history.lastStep),
       Escape: () => view.choose({ anchor: null }),
-      ...(!event.ctrlKey && zooms), // With Ctrl they are the browser's.
+      ...(!event.ctrlKey && zooms), // With Ctrl, these keys zoom the browser.
     }[event.key];
     if (!action) return;
     event.preventDefault();

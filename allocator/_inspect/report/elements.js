@@ -131,7 +131,7 @@ function showSome(parent, items, first, render) {
     button.textContent = `Show more (${formatNumber(items.length - shown)} left)`;
     button.hidden = shown === items.length;
   }
-  /** The button may go away, so the focus moves to the first item that it has brought. */
+  /** If the button disappears, the focus moves to the first of the new items. */
   function showMoreAndFocus() {
     const before = parent.children.length;
     showMore();

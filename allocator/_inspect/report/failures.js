@@ -46,7 +46,7 @@ function failureDetails(view, failure) {
   );
 }
 
-/** The latest first, but one that was not caught before all, and open. */
+/** Lists uncaught failures and then caught ones, latest first. The last uncaught one is open. */
 function failureList(view) {
   const { device, fatal } = view;
   if (!device.failureCount) return null;

@@ -51,7 +51,7 @@ def describe_snapshot(snapshot: Record, ignore: Ignore = ()) -> Record:
 
 
 def _told_apart(names: dict[PoolId, str]) -> dict[PoolId, str]:
-    """A pool that was closed and opened again is another pool with the same name."""
+    """Number the pools that share a name, as a pool that was closed and opened again does."""
     uses: Counter[str] = Counter(names.values())
     seen: Counter[str] = Counter()
     numbered = {}

@@ -38,7 +38,7 @@ class History {
     });
   }
 
-  /** Of the pools without a colour, which may be many, only the latest one's curves are kept. */
+  /** Build and cache a curve. The pools without a colour may be many, so they share one slot. */
   #curve(figure, pool, addChanges) {
     const slot = `${figure} ${pool >= COLOURED_POOLS ? "other" : pool}`;
     if (this.#curves.get(slot)?.pool !== pool) {
@@ -72,7 +72,7 @@ class History {
       .filter((total) => total.size && (pool === null || total.pool === pool));
   }
 
-  /** As `pinning` in idle.py, which gives the last step's from the segments themselves. */
+  /** The idle memory pinned at a step, as `pinning` in idle.py finds it for the last step. */
   pinningAt(step, pool) {
     const { allocations, pinnableSizes, pinning } = this.device;
     if (step === this.lastStep) return this.describe(pinning, pool);

@@ -3,7 +3,7 @@
 const SHORT_NAMES = new Map(figures.shortNames);
 const LABELS_NAMED = 3;
 
-/** Such as "model.py:12", with as much of the path as tells the file from others. */
+/** A frame's place, such as "model.py:12", with enough of the path to tell files apart. */
 function placeOf(frame) {
   const [file, line] = figures.frames[frame];
   return `${SHORT_NAMES.get(file)}:${line}`;
@@ -28,7 +28,7 @@ function stackListing(stack) {
   return html("div", { class: "stack" }, list, more);
 }
 
-/** Totals by source, added up by holder. Both are largest first. */
+/** Add up totals by holder. The holders, and the parts of each, are largest first. */
 function holdersOf(totals) {
   const holders = new Map();
   for (const total of totals.toSorted((a, b) => b.size - a.size)) {
@@ -173,7 +173,7 @@ function endCard(view) {
   );
 }
 
-/** Unless a moment is chosen, it shows the end if nothing is pinned at the peak. */
+/** The arrays that pin idle memory at the chosen moment; by default the peak, or else the end. */
 function pinsCard(view) {
   const { history } = view;
   const node = html("section", { id: "pins", class: "card" });

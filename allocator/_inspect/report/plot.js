@@ -14,7 +14,7 @@ function ticks(low, high, wanted, smallestGap) {
   return Array.from({ length: Math.floor(high / gap) - first + 1 }, (_, i) => (first + i) * gap);
 }
 
-/** Each label in the first row that is free. Those that find none are left to the tooltip. */
+/** Put each label in the first free row. Labels that find none show only in the tooltip. */
 function inLanes(labels) {
   const lanes = [];
   for (const label of labels) {
@@ -30,7 +30,7 @@ function shortened(name, width) {
   return letters.length > room ? `${letters.slice(0, room - 1).join("")}…` : name;
 }
 
-/** A spike one pixel wide is easy to miss, and hides under the mark of the chosen moment. */
+/** Widen narrow spikes, which are easy to miss and hide under the chosen moment's mark. */
 function widened(columns, heightOf) {
   const heights = columns.map(heightOf);
   const result = [...columns];
@@ -44,7 +44,7 @@ function widened(columns, heightOf) {
   return result;
 }
 
-/** One pool or all, over an extent of time or of steps, at one width. */
+/** A drawing of one pool or of all, over an extent of time or of steps, at one width. */
 class Plot {
   constructor(view, { byTime, extent, layers, lanes, width }) {
     Object.assign(this, { view, byTime, extent, layers, lanes, history: view.history });

@@ -9,7 +9,7 @@ _MAX_LABEL = 400
 
 
 def label(text: str) -> str:
-    """Someone else's name for something, fit to be shown."""
+    """Shorten a name from the snapshot, and make it printable."""
     if len(text) > _MAX_LABEL:
         text = f"{text[: _MAX_LABEL // 2]}…{text[-_MAX_LABEL // 2 :]}"
     return printable(text)
@@ -21,7 +21,7 @@ class StackTable:
     def __init__(self, attribution: Attribution | None = None) -> None:
         self.attribution = attribution or Attribution()
         self.frames: list[tuple[str, int, str]] = []
-        self.library_frames: list[int] = []  # and ignored ones
+        self.library_frames: list[int] = []  # Ignored frames count too.
         self.stacks: list[tuple[int, ...]] = [()]
         # For each stack, the frame that its memory is charged to.
         self.sites: list[int | None] = [None]

@@ -20,14 +20,14 @@ class Devices:
         self._are_named = False
         self.current = TraceBuilder(name)
         self._builders = {0: self.current}
-        self.notes: list[str] = []  # of the whole file
+        self.notes: list[str] = []  # These apply to the whole file.
 
     def switch_to(self, device: int) -> None:
         self._are_named = True
         self.current = self._builders.setdefault(device, TraceBuilder(self._name))
 
     def build(self, wanted: int | None) -> Trace:
-        """By default, the trace of the device that needs the most memory."""
+        """The trace of device `wanted`, or by default of the one that needs the most memory."""
         traces = {device: builder.build() for device, builder in sorted(self._builders.items())}
         device = max(traces, key=lambda each: traces[each].needed_bytes)
         used = [each for each in traces if traces[each].needed_bytes]

@@ -39,7 +39,7 @@ def add_history(snapshot: Record, device: int | None, builder: TraceBuilder) -> 
 
     capturing: dict[int, int] = {}  # by stream
     # A pause shows as the free of every block, and a resume as the allocation of those left.
-    paused: dict[object, dict[str, Record]] = {}  # by pool, each block's last entry since
+    paused: dict[object, dict[str, Record]] = {}  # by pool, each block's last entry while paused
     for index, entry in enumerate(history):
         stream, pool = entry["stream"], pools.meet(pool_id := entry.get("pool_id"))
         try:
@@ -83,7 +83,7 @@ def add_history(snapshot: Record, device: int | None, builder: TraceBuilder) -> 
 
 
 class _Pools:
-    """History does not say when a pool opens or closes, so its first entry stands for that."""
+    """Opens each pool at its first entry, since history does not say when pools open or close."""
 
     def __init__(self, snapshot: Record, device: int, builder: TraceBuilder) -> None:
         self._unmet = {pool["id"]: pool for pool in snapshot.get("pools", ())}

@@ -115,7 +115,7 @@ def _add_rmm_rows(table: Table, builder: TraceBuilder) -> None:
         return DEFAULT_STREAM if handle == _CUDA_STREAM_LEGACY else handle
 
     def is_foreign(line: str) -> bool:
-        """The program's own output, where the log went to a terminal, or the header again."""
+        """Whether a line is no event, such as the program's own output or a repeated header."""
         return not _RMM_EVENT.search(line)
 
     # A launcher may put a rank or a time in front of every line, the header's too.

@@ -27,7 +27,7 @@ class Table:
         self.separator = ","
         self.header: list[str] = []
         self.lines_skipped = 0
-        self.row_may_be_cut = False  # It has no line end, and lacks its last cell.
+        self.row_may_be_cut = False  # The row has no line end, and lacks its last cell.
         self._lines: Iterator[str] = iter(lambda: text.readline(_LONGEST_ROW + 1), "")
         self._row_length = 0
         self._is_unfinished = False  # whether the last line read has no line end
