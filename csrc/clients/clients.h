@@ -7,33 +7,36 @@
 /* cupy_insides.c: the layout of CuPy's objects, and its current device and stream. */
 
 extern PyTypeObject *cupy_memory_type;
-/* Makes that type, with these slots. Returns whether the insides are as expected. */
+/* Makes `cupy_memory_type` with these slots. Returns that type, and whether CuPy's layout is as
+ * expected. */
 PyObject *cupy_bind(PyObject *description, PyType_Slot *);
-/* False with an error set. */
+/* Finds the current device, stream and capture. Returns false with an error set if that fails. */
 bool cupy_current_place(Place *);
-/* The same, after checking the shortcut to the current stream. */
+/* Works like `cupy_current_place`, but first checks the shortcut to the current stream. */
 bool cupy_checked_place(Place *);
-/* The same, for any device. */
+/* Works like `cupy_current_place`, but for the given device. */
 bool cupy_place_on(Place *, int device);
-/* The key of the stream that CuPy means by a handle, which for 0 is its default one. */
+/* Returns the key of the stream that CuPy means by a handle. Handle 0 means its default stream. */
 int64_t cupy_key(intptr_t handle);
 int cupy_device(void);
-/* Sets no error, and asks the driver nothing where that could be forbidden. */
+/* Finds the current place without setting an error, or making a driver call that could be
+ * forbidden. */
 void cupy_place_in_destructor(Place *, int device);
-/* A MemoryPointer that owns `block`, which is NULL for zero bytes. On failure it is freed.
- * A thread's first block leaves it with a context, as CuPy's call of cudaMalloc would. */
+/* Returns a MemoryPointer that owns the block, which is NULL for zero bytes. On failure the block
+ * is freed. A thread's first block gives the thread a context, as CuPy's call of cudaMalloc
+ * would. */
 PyObject *cupy_wrap(Block *, const Place *);
-/* The same, for only these addresses of a block. */
+/* Works like `cupy_wrap`, but the pointer covers only these addresses of the block. */
 PyObject *cupy_wrap_part(Block *, const Place *, Range);
 /* What a memory object has beyond CuPy's fields. */
 typedef struct {
     Block *block;
-    const Block *neighbours[2]; /* when it was served; only ever prefetched */
+    const Block *neighbours[2]; /* as they were when the block was served; only ever prefetched */
 } MemoryFields;
 MemoryFields *cupy_fields(PyObject *memory);
 void cupy_memory_dealloc(PyObject *memory);
-/* Takes two built-in functions. Says whether a C variable of the library that defines the second
- * refers to one that equals the first. */
+/* Takes two built-in functions. Says whether the library that defines the second has a C variable
+ * that refers to a function equal to the first. */
 PyObject *cupy_is_kept_beside(PyObject *module, PyObject *arguments);
 
 /* cupy_peers.c */
@@ -42,9 +45,9 @@ extern PyMethodDef cupy_peer_functions[];
 
 /* torch_errors.c */
 
-/* False with an error set. */
+/* Takes the addresses of the C++ symbols. Returns false with an error set if that fails. */
 bool torch_errors_bind(PyObject *symbols);
-/* A c10::Error, which must then be thrown. */
+/* Returns a new c10::Error, which the caller must then throw. */
 void *torch_error_new(const char *message);
 _Noreturn void torch_throw(void *error, bool out_of_memory);
 

@@ -24,7 +24,8 @@ static bool hooks_active(void)
 
 static PyObject *call_with_pool(PyObject *callback, RoutesObject *pool, PyObject *size)
 {
-    return PyObject_CallFunction(callback, "OO", pool, size); /* which keeps the pool alive */
+    /* The argument tuple keeps the pool alive during the call. */
+    return PyObject_CallFunction(callback, "OO", pool, size);
 }
 
 static bool serves(RoutesObject *pool, const Place *place)
@@ -39,7 +40,7 @@ static inline PyObject *allocate(RoutesObject *pool, PyObject *request)
     Place place;
 
     if (UNLIKELY((uint64_t)size > HEAP_SIZE_MAX)) {
-        PyErr_Clear(); /* Python has better words for what is wrong with it */
+        PyErr_Clear(); /* The slow path raises a clearer error. */
     } else if (LIKELY(driver.capture_info)) {
         if (UNLIKELY(!cupy_current_place(&place)))
             return NULL;
@@ -217,7 +218,8 @@ static PyObject *memory_get_segment(PyObject *self, void *UNUSED(closure))
     return segment;
 }
 
-/* For `isinstance`, since CuPy's class is final. CuPy's own C code goes by the true type. */
+/* Poses as CuPy's class for `isinstance`, since that class is final. CuPy's own C code goes by the
+ * true type. */
 static PyObject *memory_get_class(PyObject *UNUSED(self), void *UNUSED(closure))
 {
     return Py_NewRef(client.pooled_memory_type);
@@ -274,7 +276,7 @@ static PyObject *bind_cupy(PyObject *UNUSED(module), PyObject *arguments)
                           &client.on_hooked_malloc, &client.on_hooked_free, &client.get_hooks,
                           &client.pooled_memory_type))
         return NULL;
-    Py_INCREF(arguments); /* keeps them alive for good */
+    Py_INCREF(arguments); /* This keeps the callbacks alive for good. */
     return cupy_bind(description, memory_slots);
 }
 

@@ -27,7 +27,7 @@ typedef struct {
 } MemoryPointer;
 
 typedef struct {
-    bool active; /* it has allocated or switched streams, so CuPy has state for it */
+    bool active; /* The thread has allocated or switched streams, so CuPy has state for it. */
     bool has_context;
     PyObject *streams; /* CuPy's list of this thread's current streams, if that could be found */
 } ThreadState;
@@ -47,7 +47,7 @@ static struct {
     PyObject *public_device, *public_stream, *find_stream_list, *plain_memory_type;
     PyObject *ptr_field, *size_field, *device_field; /* BaseMemory's descriptors */
     PyObject *ptr_name, *no_arguments;
-    PyObject *zero; /* which is quicker to recognise than to convert */
+    PyObject *zero; /* Comparing a handle with this object is quicker than converting it. */
 } cupy;
 
 static intptr_t take_integer(PyObject *number)
@@ -276,7 +276,8 @@ inline __attribute__((always_inline)) PyObject *cupy_wrap_part(Block *block, con
     if (UNLIKELY(!cupy.direct))
         return new_public_pointer(memory);
 
-    /* Left untracked: all it refers to is a block, which cannot be part of a cycle. */
+    /* The collector need not track the pointer, which refers only to a block and so cannot be in a
+     * cycle. */
     MemoryPointer *pointer = PyObject_GC_New(MemoryPointer, cupy.pointer_type);
     if (UNLIKELY(!pointer)) {
         Py_DECREF(memory);
@@ -337,8 +338,8 @@ static void *exported(PyObject *capsule, const char *signature)
     return PyCapsule_IsValid(capsule, signature) ? PyCapsule_GetPointer(capsule, signature) : NULL;
 }
 
-/* Padded to a MemoryPointer's size, so that Python's allocator puts the two side by side. A free
- * reads one and then the other, and so misses the cache once, not twice. */
+/* The memory object is padded to a MemoryPointer's size, so that Python's allocator puts the two
+ * side by side. A free reads one and then the other, and so misses the cache once, not twice. */
 static int memory_object_size(void)
 {
 #ifdef Py_GIL_DISABLED

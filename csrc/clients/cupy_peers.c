@@ -7,7 +7,8 @@
 
 #include <link.h>
 
-enum { KIND_DEFAULT = 4 }; /* which CuPy names only for a copy between two of its pointers */
+/* cudaMemcpyDefault, which CuPy passes only for a copy between two of its pointers */
+enum { KIND_DEFAULT = 4 };
 enum { COPY, COPY_ASYNC, ENABLE_PEER, ROUTES };
 
 static struct {
@@ -74,7 +75,8 @@ static int search_writable_data(struct dl_phdr_info *library, size_t UNUSED(size
     return 1;
 }
 
-/* Changes nothing, and returns False, unless the signature is right and there is one pointer. */
+/* Replaces the library's pointer to a function. It changes nothing, and returns False, unless the
+ * signature is right and the library has exactly one such pointer. */
 static PyObject *cupy_reroute(PyObject *UNUSED(module), PyObject *arguments)
 {
     PyObject *path, *capsule, *handler;

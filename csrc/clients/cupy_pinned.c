@@ -7,7 +7,7 @@ typedef struct {
     PyObject_HEAD
     Block *block;
     uint64_t ptr, size;
-    bool is_staged; /* CuPy keeps it until its one copy is done. */
+    bool is_staged; /* It stages an upload, and CuPy keeps it until that copy is done. */
     PyObject *state;
 } PinnedObject;
 
@@ -43,7 +43,8 @@ static void pinned_dealloc(PinnedObject *self)
     object_free(self);
 }
 
-/* A copy has just been queued there. The mark tells its end from that of the work after it. */
+/* Records a copy that has just been queued on a stream. The stream is marked at once, so that the
+ * buffer does not wait for later work. */
 static PyObject *pinned_note_copy(PinnedObject *self, PyObject *arguments)
 {
     int device;
@@ -62,7 +63,7 @@ static PyObject *pinned_note_copy(PinnedObject *self, PyObject *arguments)
     return is_noted ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
-/* For `isinstance` */
+/* Poses as CuPy's class for `isinstance`. */
 static PyObject *pinned_get_class(PinnedObject *self, void *UNUSED(closure))
 {
     return Py_NewRef(PyTuple_GET_ITEM(self->state, MEMORY_TYPE));
@@ -102,7 +103,8 @@ static bool would_pin(const Segment *segment, uint64_t size)
             (segment->padding && segment->size == model_pinned_size(segment->size)));
 }
 
-/* The best large fit but for those. `is_apart` is set if one was passed over, or others wait. */
+/* Returns the best large fit that would not pin its segment. `is_apart` is set if a fit was passed
+ * over, or if there is none and other buffers are waiting. */
 static Block *large_fit(const Arena *arena, uint64_t size, bool *is_apart)
 {
     Block *fit = heap_best_fit(arena, CLASS_LARGE, heap_round(size));
@@ -119,7 +121,8 @@ static Arena *open_arena(Routes *routes)
     return route && *routes_account(routes, HOST) ? route->arena : NULL;
 }
 
-/* It leaves `is_apart` false, and takes nothing, where the usual best fit will do. */
+/* Takes a large block with `large_fit`. Where the usual best fit will do, it takes nothing and
+ * leaves `is_apart` false. */
 static Block *take_large(Routes *routes, uint64_t size, int device, bool *is_apart)
 {
     runtime_lock();
@@ -150,7 +153,7 @@ static Block *take_cached(Routes *routes, uint64_t size, int device, bool *is_ap
     return has_more ? pool_alloc(routes, size, &ON_HOST, false, NULL) : NULL;
 }
 
-/* NULL with no error for zero bytes. */
+/* Returns a block from the cache or the slow path. For zero bytes it returns NULL with no error. */
 static Block *take(PyObject *state, PyObject *request, bool is_staged)
 {
     Routes *routes = &((RoutesObject *)PyTuple_GET_ITEM(state, ROUTES))->routes;
@@ -164,7 +167,7 @@ static Block *take(PyObject *state, PyObject *request, bool is_staged)
         block = take_cached(routes, size, place.device, &is_apart);
     if (block)
         return block;
-    PyErr_Clear(); /* Python has better words for what is wrong. */
+    PyErr_Clear(); /* The slow path raises a clearer error. */
     PyObject *handle =
         PyObject_CallFunction(PyTuple_GET_ITEM(state, ON_MISS), "OOO", request,
                               is_staged ? Py_True : Py_False, is_apart ? Py_True : Py_False);
@@ -209,7 +212,8 @@ static PyObject *bind_pinned(PyObject *UNUSED(module), PyObject *state)
     return PyCFunction_New(&method, state);
 }
 
-/* Takes `method, after, *arguments`. It adds no Python frame between a method and its caller. */
+/* Takes `method, after, *arguments`. Calls the method, and then `after` with the result and the
+ * same arguments. It is in C so as to add no Python frame between the method and its caller. */
 static PyObject *call_then(PyObject *UNUSED(module), PyObject *const *arguments, Py_ssize_t count,
                            PyObject *keywords)
 {

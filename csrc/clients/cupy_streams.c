@@ -13,7 +13,7 @@ typedef struct {
 } MethodObject;
 
 static PyObject *device_name, *handle_name, *foreign_name;
-/* The thread is in a method that reads a handle, and queues no work that uses memory. */
+/* Set while the thread is in a method that reads a handle but queues no work that uses memory. */
 static _Thread_local bool is_quiet;
 
 static PyObject *quiet_call(PyObject *self, PyObject *const *arguments, size_t count,
@@ -102,7 +102,7 @@ static PyObject *switch_call(PyObject *self, PyObject *const *arguments, size_t 
 
 /* Making and dropping */
 
-/* The handle that dropping the stream destroys, or 0. */
+/* Returns the handle that dropping the stream destroys, or 0. */
 static int64_t own_handle(PyObject *stream, int *device)
 {
     PyObject *fields = PyObject_GenericGetDict(stream, NULL);
@@ -124,8 +124,8 @@ static PyObject *create_call(PyObject *self, PyObject *const *arguments, size_t 
                              PyObject *keywords)
 {
     thread_calls_cuda = true;
-    if (LOAD(
-            events_scheduled)) /* A dropped stream may be waiting to leave its cache to this one. */
+    /* A dropped stream may be waiting to leave its cache to this one. */
+    if (LOAD(events_scheduled))
         events_process(-1);
     PyObject *result = quiet_call(self, arguments, count, keywords);
     int device;
@@ -141,7 +141,7 @@ static PyObject *create_call(PyObject *self, PyObject *const *arguments, size_t 
     return result;
 }
 
-/* Where it cannot be destroyed now, `before` has that done later. */
+/* If the stream cannot be destroyed now, `before` arranges for that to happen later. */
 static PyObject *drop_call(PyObject *self, PyObject *const *arguments, size_t count,
                            PyObject *keywords)
 {

@@ -12,8 +12,8 @@
 
 static struct {
     PyObject *callbacks;
-    RoutesObject *pool;  /* the installed allocator's default one */
-    bool driver_started; /* so `driver` may be read without the GIL */
+    RoutesObject *pool;  /* the installed allocator's default pool */
+    bool driver_started; /* Once this is set, `driver` may be read without the GIL. */
     Table blocks;
 } client;
 
@@ -54,7 +54,8 @@ static void leave_python(PyGILState_STATE gil)
     Py_XDECREF(traceback);
     Py_XDECREF(value);
     if (PyErr_GivenExceptionMatches(type, PyExc_KeyboardInterrupt))
-        PyErr_SetInterrupt(); /* or code that catches RuntimeError would swallow it */
+        /* Without this, code that catches RuntimeError would swallow the interrupt. */
+        PyErr_SetInterrupt();
     Py_DECREF(type);
     PyGILState_Release(gil);
     torch_throw(error, out_of_memory);
@@ -215,13 +216,13 @@ static void set_memory_fraction(double fraction, int device)
     CALL_PYTHON("set_memory_fraction", "di", fraction, device);
 }
 
-/* A filter follows the id. It is the caller's to destroy. */
+/* PyTorch passes a filter after the id. It is left undeclared, since the caller destroys it. */
 static void begin_graph_pool(int device, GraphPoolId id)
 {
     CALL_PYTHON("begin_graph_pool", "i(KK)", device, id.first, id.second);
 }
 
-/* Destructors call it too, so it never throws. */
+/* PyTorch's destructors call this too, so it never throws. */
 static void end_graph_pool(int device, GraphPoolId id)
 {
     if (!python_reachable())
@@ -303,7 +304,7 @@ static PyObject *bind_torch(PyObject *UNUSED(module), PyObject *arguments)
                          "set_end_allocate_to_pool_fn", end_graph_pool);
 }
 
-/* The last one is never let go of, since a thread without the GIL may be using it. */
+/* The previous pool is never released, since a thread without the GIL may be using it. */
 static PyObject *torch_use_pool(PyObject *UNUSED(module), PyObject *arguments)
 {
     PyObject *pool;

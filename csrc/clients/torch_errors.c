@@ -42,7 +42,7 @@ void *torch_error_new(const char *message)
 }
 
 /* c10::OutOfMemoryError adds nothing to c10::Error, and not every release exports its constructor.
- * A handler goes by the type that is named here. */
+ * So the object is always a c10::Error, and a `catch` goes by the type that it is thrown as. */
 void torch_throw(void *error, bool out_of_memory)
 {
     const Destructor *virtual_table = *(Destructor **)error;

@@ -131,7 +131,7 @@ HeapStatus heap_take_at(Heap *heap, Arena *arena, Segment *segment, uint64_t off
     return HEAP_OK;
 }
 
-/* The moment the program drops a block, however long it then stays deferred. */
+/* Stamps and uncounts a block when the program drops it, however long it then stays deferred. */
 static inline void end_use(Heap *heap, Block *block)
 {
     block->freed_at = heap->now;

@@ -60,7 +60,7 @@ static const char *check_extent(const Extent *extent, const Block *block, Recoun
     return NULL;
 }
 
-/* Those that start in a mapped block. */
+/* Checks the pages that start in a mapped block. */
 static const char *check_pages(const Block *block, Recount *seen)
 {
     uint64_t offset = block->offset - block->offset % HEAP_PAGE;

@@ -36,7 +36,7 @@ Extent *extent_after(Segment *segment, const Extent *previous)
     return NULL;
 }
 
-/* Needs two nodes. */
+/* Takes a page out of the heap, leaving its addresses in transit. Needs two nodes. */
 static void page_unlink(Heap *heap, Extent *page)
 {
     Arena *transit = page->segment->account->transit;

@@ -60,14 +60,15 @@ static inline void freelist_remove(FreeList *list, Block *block)
     if (bin < ONE_SIZE_BINS)
         pairing_remove(block);
     else
-        treap_remove(block); /* to which a plain list is a treap with only greater children */
+        /* This suits the plain list too, which is a treap with only greater children. */
+        treap_remove(block);
 
     bool emptied = !list->heads[bin] & !bin_treap(list, bin);
     list->occupied[bin / 64] &= ~((uint64_t)emptied << bin % 64);
     list->occupied_words &= ~((uint64_t)!list->occupied[bin / 64] << bin / 64);
 }
 
-/* The first bin from `bin` on that holds a block, or BIN_COUNT. */
+/* Returns the first bin from `bin` on that holds a block, or BIN_COUNT. */
 static inline unsigned freelist_next_bin(const FreeList *list, unsigned bin)
 {
     if (bin >= BIN_COUNT)
@@ -83,7 +84,7 @@ static inline unsigned freelist_next_bin(const FreeList *list, unsigned bin)
     return word * 64 + __builtin_ctzll(list->occupied[word]);
 }
 
-/* The last bin before `bin` that holds a block, or BIN_COUNT. */
+/* Returns the last bin before `bin` that holds a block, or BIN_COUNT. */
 static inline unsigned freelist_previous_bin(const FreeList *list, unsigned bin)
 {
     unsigned word = bin / 64;

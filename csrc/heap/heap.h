@@ -44,7 +44,7 @@ typedef struct FreeList FreeList;
 
 typedef enum { CLASS_SMALL, CLASS_LARGE, CLASS_COUNT } SizeClass;
 
-/* What a byte is doing. All but the last add up to the reserved bytes. */
+/* What a byte counts as. All but USE_UNMAPPED add up to the reserved bytes. */
 typedef enum { USE_ALLOCATED, USE_CACHED, USE_PENDING, USE_GRAPH, USE_UNMAPPED, USE_COUNT } Use;
 
 typedef enum {
@@ -52,26 +52,27 @@ typedef enum {
     BLOCK_ALLOCATED,
     BLOCK_PENDING, /* deferred: dropped, but a stream may still use it */
     BLOCK_HELD,    /* deferred: dropped, but a graph may still use it */
-    BLOCK_LOST,    /* deferred, and nobody remembers what for; counts as pending */
+    BLOCK_LOST,    /* deferred, but the record of why is gone; counts as pending */
 } BlockState;
 
 typedef enum {
     ARENA_STREAM,   /* a stream's cache */
     ARENA_UNOWNED,  /* cache that a stream or a graph left behind */
-    ARENA_GRAPH,    /* idle, but a graph's */
+    ARENA_GRAPH,    /* free memory that is set aside for a graph */
     ARENA_UNMAPPED, /* addresses with no memory behind them */
     ARENA_TRANSIT,  /* addresses that are about to be mapped, or wait to be unmapped */
 } ArenaKind;
 
 struct Block {
-    /* Aligned never to span three cache lines. What a search and a merge read comes first. */
+    /* The alignment keeps a block within two cache lines. The fields that a search and a merge read
+     * come first. */
     _Alignas(32) uint64_t size;
     uint64_t offset;
     uint32_t serial; /* the segment's, copied here to order blocks without a cache miss */
     uint8_t state;
-    bool exported : 1;    /* The caller sets it. A merge keeps it, and a new use clears it. */
-    bool modelled : 1;    /* The caller sets it, and a new use clears it. */
-    uint32_t graphs : 21; /* The caller counts the graphs that list it, which is 0 if it is free. */
+    bool exported : 1;    /* Set by the caller. A merge keeps it, and a new use clears it. */
+    bool modelled : 1;    /* Set by the caller. A new use clears it. */
+    uint32_t graphs : 21; /* The caller's count of the graphs that list the block; 0 if free. */
     Arena *arena;
     union {
         struct {
@@ -80,14 +81,16 @@ struct Block {
         struct {
             uint64_t requested;
             void *stack, *streams;
-        }; /* otherwise; the pointers are the caller's, and start as NULL */
+        }; /* allocated or deferred: the pointers are the caller's, and start as NULL */
     };
     Segment *segment;
     Block *prev, *next;
-    Epoch born; /* A merged block has the earliest start of its parts, and the latest end. */
+    /* The epoch at which its last use began. A merge keeps the earliest `born` of the parts, and
+     * the latest `freed_at`. */
+    Epoch born;
     union {
         Epoch freed_at;
-        void *maker; /* This is the caller's while the block is allocated. */
+        void *maker; /* the caller's field, while the block is allocated */
     };
 };
 _Static_assert(sizeof(Block) <= 96, "a block's bookkeeping must stay small");
@@ -95,23 +98,23 @@ _Static_assert(sizeof(Block) <= 96, "a block's bookkeeping must stay small");
 typedef struct {
     uint64_t offset, size;
     uint64_t cached;
-    uint64_t idle_at; /* the `cached` that makes it idle: its size, or in a reserve HEAP_NEVER */
+    uint64_t idle_at; /* It is idle when `cached` is this: its size, or HEAP_NEVER in a reserve. */
     Segment *segment; /* NULL while it is not in the heap */
     Link idle;
 } Extent;
 
 struct Segment {
     uint64_t address, size;
-    uint64_t padding; /* how much more it is than its first request needed */
+    uint64_t padding; /* the bytes beyond what its first request needed */
     Account *account;
     struct {
         Extent *extent;
-        Block *hint; /* once a block there; see `heap_block_at` */
-    } *pages;        /* by offset over HEAP_PAGE; NULL unless it is expandable */
+        Block *hint; /* a block that lay there, perhaps stale; see `heap_block_at` */
+    } *pages;        /* indexed by offset / HEAP_PAGE; NULL unless the segment is expandable */
     uint32_t serial;
     uint8_t size_class;
-    bool is_lent; /* The caller sets it, and adds the size to the account's `lent`. */
-    Extent whole; /* unless it is expandable */
+    bool is_lent; /* Set by the caller, who also adds the size to the account's `lent`. */
+    Extent whole; /* the only extent of a segment that is not expandable */
     Block *first;
     Segment *prev, *next;
     Segment *child[2]; /* in the heap's tree by address */
@@ -122,17 +125,19 @@ struct Arena {
     FreeList *lists;  /* one per size class; NULL once retired */
     Arena *successor; /* once retired: where its blocks go when they are freed */
     Account *account;
-    size_t references; /* its creator, its account's list, busy blocks and predecessors */
+    size_t references; /* held by its creator, its account, busy blocks and predecessors */
     Arena *prev, *next;
     uint8_t kind;
     uint8_t idle_use; /* what its free blocks count as */
-    Arena *crossed;   /* The caller sets it. Where it is the arena itself, few blocks merge. */
-    /* The rest are the caller's. */
+    /* Set by the caller to the arena that keeps this one's crossed blocks. That arena points to
+     * itself, which limits its merging; see `block_merges`. */
+    Arena *crossed;
+    /* The heap leaves the remaining fields to the caller. */
     struct Stream *stream;
     uint64_t capture;
-    Arena *model;
-    uint64_t largest_small;
-    Epoch overwritten_until;
+    Arena *model;            /* its twin in the model of CuPy's pool */
+    uint64_t largest_small;  /* the size of its largest small block that has crossed */
+    Epoch overwritten_until; /* the latest free of a crossed block that the model has reused */
 };
 
 typedef struct {
@@ -143,34 +148,40 @@ typedef struct {
     uint64_t peak_allocated, window_peak, peak_reserved;
 } Totals;
 
-/* A small array in a large segment pins all of it. So with `limit_waste`, a request that is a
- * change declines a segment `ratio` times its size. Where the rest of the segment is over `most`,
- * it also declines an idle one, or one a few times its size; and so does one soon after a change,
- * if it is within `room`, and can therefore grow instead. A rest of `least` is always tolerated. */
+/* A small array pins all of a large segment. So a request with `limit_waste` may decline a segment,
+ * depending on the rest that it would leave:
+ * - A rest of up to `least` bytes is always tolerated.
+ * - A request that is a change declines a rest of `ratio` times its size.
+ * - It also declines a rest over `most`, if the segment is idle or a few times its size. So does a
+ *   request soon after a change, if it is within `room` and the pool can therefore grow instead. */
 typedef struct {
     uint64_t least, ratio, most, room;
 } Waste;
 
 struct Account {
     Totals totals;
-    Account *parent;        /* counts this account's bytes too, which gives true joint peaks */
-    Account *paused_parent; /* takes the place of `parent` while it is paused */
-    uint64_t reserve;       /* bytes. They are of the large class, and serve small requests too. */
+    /* The parent counts these bytes too, so its peaks are true joint ones. */
+    Account *parent;
+    Account *paused_parent; /* keeps `parent` while the account is paused */
+    /* The bytes in the reserve, which is of the large class but serves small requests too. */
+    uint64_t reserve;
     Waste waste;
-    Epoch changed_at;       /* of the last new large size or new `peak_demand` */
-    uint64_t changed_after; /* `totals.served` then */
-    uint64_t peak_demand; /* the most bytes served at once, to a thousandth; stats never reset it */
-    uint64_t padding;     /* the sum of its segments' */
-    uint64_t lent;        /* the bytes of segments that streams have shared */
+    Epoch changed_at;       /* when the last change came, such as a new large size or peak */
+    uint64_t changed_after; /* `totals.served` at that change */
+    /* The most bytes allocated at once, to within a thousandth. Resetting the stats leaves it
+     * alone. */
+    uint64_t peak_demand;
+    uint64_t padding; /* the sum of its segments' padding */
+    uint64_t lent;    /* the bytes of segments that streams have shared */
     uint64_t lost_blocks;
     Segment *segments;
     Arena *arenas;
     Arena *holes, *transit; /* the one arena of each unmapped kind, if it has been made */
-    /* Members join these rings as soon as they qualify, and leave when a search finds that they no
-     * longer do, which spares the hot path. */
+    /* Members join these rings as soon as they qualify. To spare the hot path, they leave only when
+     * a search finds that they no longer do. */
     Link stocked[CLASS_COUNT]; /* free lists that hold cache */
     Link idle_extents;
-    uint64_t last_large; /* the size served last in that class */
+    uint64_t last_large; /* the size of the last large request */
     uint64_t seen_sizes[(1 << HEAP_SEEN_BITS) / 64];
 };
 
@@ -187,10 +198,11 @@ typedef struct {
 
 /* Which free blocks an operation may touch. */
 typedef struct BlockFilter {
-    const Arena *own, *also; /* all of theirs; either may be NULL */
-    bool (*admits)(const struct BlockFilter *, const Block *); /* for all other cache; or NULL */
-    bool unmapped;
-    bool in_use; /* What it admits may still be in use, so a new use does not clear its stamps. */
+    const Arena *own, *also; /* All free blocks of these arenas are admitted. Either may be NULL. */
+    /* Decides about the cache of all other arenas. If it is NULL, none of that is admitted. */
+    bool (*admits)(const struct BlockFilter *, const Block *);
+    bool unmapped; /* Admits addresses with no memory behind them. */
+    bool in_use;   /* Admitted blocks may still be in use, so a new use keeps their stamps. */
 } BlockFilter;
 
 /* Adjacent free blocks, all admitted by some filter. */
@@ -206,13 +218,13 @@ typedef struct {
     bool limit_waste; /* as for `heap_take` */
     size_t effort;    /* how many arenas to look at, and how many blocks each way in each */
     bool any_will_do;
-    const struct Stream *owner; /* Unless it is NULL, it looks only in this stream's arenas. */
+    const struct Stream *owner; /* If it is set, only this stream's arenas are searched. */
 } Want;
 
 typedef struct {
     Block *first; /* NULL if there is no fit */
     uint64_t offset;
-    uint64_t unmapped; /* bytes of pages that it lacks */
+    uint64_t unmapped; /* the bytes that would have to be mapped */
 } Fit;
 
 typedef struct {
@@ -253,7 +265,7 @@ static inline uint64_t block_address(const Block *block)
     return block->segment->address + block->offset;
 }
 
-/* It reads nothing, so the node may be NULL, or no longer a block. */
+/* A prefetch reads nothing, so the node may be NULL, or no longer a block. */
 static inline void block_prefetch(const Block *node)
 {
     if (node) {
@@ -267,7 +279,7 @@ static inline bool block_is_mapped(const Block *block)
     return block->arena->idle_use != USE_UNMAPPED;
 }
 
-/* The whole pages of an unmapped block that the bytes from `start` to `end` touch. */
+/* Returns the whole pages of an unmapped block that the bytes from `start` to `end` touch. */
 static inline Range pages_under(const Block *hole, uint64_t start, uint64_t end)
 {
     start = start > hole->offset ? start - start % HEAP_PAGE : hole->offset;
@@ -275,7 +287,7 @@ static inline Range pages_under(const Block *hole, uint64_t start, uint64_t end)
     return (Range){start, end - start};
 }
 
-/* Where the arena's blocks go now: to itself, unless it is retired. */
+/* Returns the arena that freed blocks go to: this one, or its last successor if it is retired. */
 static inline Arena *arena_heir(Arena *arena)
 {
     while (UNLIKELY(arena->successor))
@@ -285,24 +297,24 @@ static inline Arena *arena_heir(Arena *arena)
 
 /* Blocks (blocks.c) */
 
-/* The best fit for 1 to HEAP_SIZE_MAX bytes: the least (size, segment serial, offset), split
- * exactly. NULL if there is none, if the arena is retired, if the host is out of memory, or if
- * `limit_waste` and the fit would pass the account's `waste`. */
+/* Allocates 1 to HEAP_SIZE_MAX bytes from the best fit: the least (size, segment serial, offset),
+ * split exactly. Returns NULL if nothing fits, the arena is retired, the host is out of memory, or
+ * `limit_waste` is set and the account's `waste` rules the fit out. */
 Block *heap_take(Heap *, Arena *, SizeClass, uint64_t requested, bool limit_waste);
 
-/* Takes a block from the start of a free block of any arena whose bytes count the same. As for a
- * filter with `in_use`, the block keeps the start of its last use. */
+/* Allocates from the start of the given free block, whose arena must have the same `idle_use` as
+ * this one. The block keeps its `born`, as it would under a filter with `in_use`. */
 Block *heap_take_from(Heap *, Arena *, Block *, uint64_t requested);
 
-/* Takes a block at a chosen place. It is refused unless the filter admits those bytes, and no
- * holes. */
+/* Allocates at a chosen offset. It is refused if the filter does not admit those bytes, or if the
+ * filter has `unmapped` set. */
 HeapStatus heap_take_at(Heap *, Arena *, Segment *, uint64_t offset, uint64_t requested,
                         const BlockFilter *, Block **);
 
-/* The block that `heap_take` would split, whatever the waste, or NULL. It may reshape a bin. */
+/* Returns the block that `heap_take` would split, ignoring waste, or NULL. It may reshape a bin. */
 Block *heap_best_fit(const Arena *, SizeClass, uint64_t requested);
 
-/* Says whether serving a rounded size would move `changed_at`, for either reason. */
+/* These say whether serving a rounded size would count as a change, and so move `changed_at`. */
 bool heap_is_new_size(const Account *, uint64_t size);
 bool heap_is_new_peak(const Account *, uint64_t size);
 
@@ -319,7 +331,7 @@ void heap_defer(Heap *, Block *, BlockState);
 /* Sends a busy block to another arena of its account when it is freed. */
 void heap_redirect(Heap *, Block *, Arena *);
 
-/* Gives a block of cache to another arena of its account, as one that was not exported. */
+/* Gives a cached block to another arena of its account, and clears its `exported`. */
 void heap_move(Heap *, Block *, Arena *);
 
 /* Life cycles (owners.c) */
@@ -327,45 +339,46 @@ void heap_move(Heap *, Block *, Arena *);
 void heap_init(Heap *, void *(*allocate)(size_t, size_t), void (*deallocate)(void *));
 void heap_destroy(Heap *);
 
-/* The account must be zeroed to begin with, and have no segments at the end. */
+/* An account must be zeroed before `account_init`, and have no segments at `account_destroy`. */
 void account_init(Account *, Account *parent);
 void account_destroy(Heap *, Account *);
 
-/* Returns NULL if the host is out of memory. The creator ends with `arena_release`. An account has
- * one arena of each unmapped kind, which all who ask share. */
+/* Returns a reference for `arena_release` to drop, or NULL if the host is out of memory. An account
+ * has only one arena of each unmapped kind, so callers share those. */
 Arena *arena_new(Heap *, Account *, ArenaKind, struct Stream *, uint64_t capture);
 void arena_release(Heap *, Arena *);
 
-/* Says whether a live arena that only its account keeps has no block, free or busy. */
+/* Says whether an arena has no block, free or busy. The arena must be live, and its creator must
+ * have released it. */
 bool arena_is_empty(const Arena *);
 
-/* Calls `visit` for each free block of a live arena, which it must leave where it is. */
+/* Calls `visit` for each free block of a live arena. `visit` must leave the block where it is. */
 void arena_visit_free(const Arena *, void (*visit)(const Block *, void *), void *context);
 
 /* Hands all that a live arena has, or will get back, to another live arena of its account. */
 void arena_retire(Heap *, Arena *, Arena *successor);
 
-/* Adds the caller's segment, with address, size and class set, as one free block of the arena.
- * Unless it is `untouched`, it counts as freed just now. In `holes`, it is expandable. */
+/* Adds the caller's segment, with address, size and class set, as one free block of the arena. It
+ * counts as freed just now, unless it is `untouched`. Adding it to `holes` makes it expandable. */
 HeapStatus segment_add(Heap *, Segment *, Arena *, bool untouched);
 
-/* Both are refused unless the filter admits the whole segment. An expandable one never moves, and
- * leaves only once it has no pages. */
+/* Both are refused unless the filter admits the whole segment. An expandable segment never moves,
+ * and can be removed only once it has no pages. */
 HeapStatus segment_remove(Heap *, Segment *, const BlockFilter *);
 HeapStatus segment_move(Heap *, Segment *, Arena *, const BlockFilter *);
 
 /* Runs of free memory across arenas (runs.c) */
 
-/* A filter whose `admits` is this takes in all cache. */
+/* Use this as a filter's `admits` to admit all cache. */
 bool heap_admits_all(const BlockFilter *, const Block *);
 
-/* Calls `visit` for every longest run in the class, in no promised order. Stops, and returns
- * false, when `visit` does. */
+/* Calls `visit` for every maximal run in the class, in no promised order. If `visit` returns false,
+ * it stops and returns false. */
 bool heap_visit_runs(const Account *, SizeClass, const BlockFilter *, bool (*visit)(Run, void *),
                      void *context);
 
-/* Gives a range of a segment to an arena of its account. Refused unless the filter admits it, and
- * it is all mapped or all unmapped, as the arena is. */
+/* Gives a range of a segment to an arena of its account. It is refused unless the filter admits the
+ * range, and the range is all mapped or all unmapped, to match the arena. */
 HeapStatus heap_assign(Heap *, Segment *, Range, Arena *, const BlockFilter *);
 
 /* Adds the account's figures to the census. Costs a walk over its free blocks. */
@@ -373,54 +386,56 @@ void heap_census(const Account *, Census *);
 
 /* Searches (search.c) */
 
-/* The block that holds a byte, or NULL. In an expandable segment it starts from a block that an
- * earlier call left as a hint, and takes constant time, amortised. */
+/* Returns the block that holds the offset, or NULL. In an expandable segment it starts from a hint
+ * that an earlier call left, and takes amortised constant time. */
 Block *heap_block_at(const Segment *, uint64_t offset);
 
-/* Admitted addresses for a request, across arenas: those that lack the fewest pages, and then the
- * best fit. With unlimited effort it finds some if there are any. */
+/* Finds admitted addresses for a request, across arenas. It prefers the fewest missing pages, and
+ * then the best fit. With unlimited effort it finds a fit if there is one. */
 Fit heap_find(Account *, const Want *, const BlockFilter *);
 
-/* The best of the arenas' best fits, if it is a whole segment. It is far quicker. */
+/* Returns the best of the arenas' best fits if that is a whole segment, and otherwise NULL. It is
+ * far quicker than `heap_find`. */
 Block *heap_find_segment(const Account *, const Want *, const BlockFilter *);
 
 /* Addresses (addresses.c) */
 
-/* Calls `visit` for each block, of any account, that holds one of the addresses. A block's calls
- * come together. `visit` must leave every block where it is. */
+/* Calls `visit` for each of the addresses, with each block of any account that holds it. The calls
+ * for one block are consecutive. `visit` must leave every block where it is. */
 void heap_visit_addresses(const Heap *, const uint64_t *ascending, size_t count,
                           void (*visit)(Block *, uint64_t address, void *), void *context);
 
 bool heap_has_address(const Heap *, uint64_t address);
 
-/* Calls `visit` for every block of every account. It must leave each where it is. */
+/* Calls `visit` for every block of every account. `visit` must leave every block where it is. */
 void heap_visit_blocks(const Heap *, void (*visit)(Block *, void *), void *context);
 
 /* Extents (extents.c) */
 
-/* The extent with the stamps of the free blocks that lie in it. */
+/* Returns the extent with the earliest `born` and latest `freed_at` of its free blocks. */
 IdleExtent extent_describe(Extent *);
 
 bool extent_within(const Extent *, const BlockFilter *);
 
-/* The one after `previous` by address, or after NULL the first. */
+/* Returns the segment's next extent by address, or NULL. With no `previous`, returns the first. */
 Extent *extent_after(Segment *, const Extent *previous);
 
 /* Adds the caller's page, with offset and size set, over addresses in transit. If it is a second
- * mapping of the page `moved`, it takes that one's place and stamps, or nothing is done. */
+ * mapping of the page `moved`, it replaces that page and takes its stamps. That is refused unless
+ * the filter admits `moved`. */
 HeapStatus page_add(Heap *, Extent *page, Segment *, Arena *, Extent *moved, const BlockFilter *);
 
-/* Leaves the page's addresses in transit. Refused unless the filter admits them. */
+/* Removes a page, leaving its addresses in transit. It is refused unless the filter admits them. */
 HeapStatus page_remove(Heap *, Extent *page, const BlockFilter *);
 
-/* Calls `visit` for each idle extent that the filter admits. It gives up after `effort` that the
- * filter does not, and the next call goes on from there. Stops, returning false, when `visit` does.
- */
+/* Calls `visit` for each idle extent that the filter admits. It gives up once the filter has
+ * rejected `effort` of them, and the next call goes on from there. If `visit` returns false, it
+ * stops and returns false. */
 bool heap_visit_idle(Account *, const BlockFilter *, size_t effort,
                      bool (*visit)(IdleExtent, void *), void *context);
 
-/* Visits all that the filter admits, or with no filter for every extent, whatever the
- * account's reserve or pause. It costs a walk over the account's addresses. */
+/* Calls `visit` for each extent that the filter admits, or for all if the filter is NULL, even in a
+ * reserve or a paused account. It costs a walk over the account's addresses. */
 bool heap_visit_extents(Account *, const BlockFilter *, bool (*visit)(IdleExtent, void *),
                         void *context);
 
@@ -433,8 +448,7 @@ void account_set_reserve(Account *, Range addresses);
  * lists no idle extents. The caller must take no block from it. */
 void account_set_paused(Account *, bool paused);
 
-/* Says whether anything may yet read the block's bytes. A graph may keep state in any of its own.
- */
+/* Says whether anything may yet read the block. A graph may keep state even in its free blocks. */
 bool block_has_contents(const Block *);
 
 /* Checking (check.c) */

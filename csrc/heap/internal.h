@@ -1,4 +1,4 @@
-/* The moves that every heap operation is made of. Each keeps the tiling of a segment whole. */
+/* The steps that every heap operation is made of. Each keeps the tiling of a segment whole. */
 #ifndef ALLOCATOR_HEAP_INTERNAL_H
 #define ALLOCATOR_HEAP_INTERNAL_H
 
@@ -34,7 +34,7 @@ static inline Block *node_new(Heap *heap)
 
 static inline void node_delete(Heap *heap, Block *node)
 {
-    node->segment = NULL; /* which spoils any hint to it */
+    node->segment = NULL; /* This invalidates any hint that points to the node. */
     node->next = heap->spare_blocks;
     heap->spare_blocks = node;
     heap->spare_count++;
@@ -84,7 +84,7 @@ static inline bool is_too_large(const Segment *segment, uint64_t size)
            (heap_is_new_size(account, size) || heap_is_new_peak(account, size));
 }
 
-/* Counts bytes in to the extent's cache, or out. Returns the change in idle bytes. */
+/* Adds bytes to the extent's cache, or subtracts them. Returns the change in idle bytes. */
 static inline uint64_t extent_recount(Extent *extent, uint64_t size, bool cached)
 {
     if (!cached) {

@@ -128,7 +128,7 @@ bool arena_is_empty(const Arena *arena)
            !arena->lists[CLASS_LARGE].occupied_words;
 }
 
-/* Unlists any one of its blocks. NULL if it has none. */
+/* Unlists and returns any one block, or NULL if the list is empty. */
 static Block *pop_any(FreeList *list)
 {
     unsigned bin = freelist_next_bin(list, 0);

@@ -17,7 +17,7 @@ static inline void pairing_push(Block **list, Block *block)
     tree_attach(list, block);
 }
 
-/* Puts the later of two heaps below the earlier. What is beside the result is stale. */
+/* Puts the later of two heaps below the earlier. The result's BESIDE link is left stale. */
 static inline Block *pairing_meld(Block *a, Block *b)
 {
     Block *pair[] = {a, b};
@@ -52,7 +52,7 @@ static inline Block *pairing_meld_all(Block *heap)
     return heap;
 }
 
-/* The list must not be empty. */
+/* Returns the first block in order. The list must not be empty. */
 static inline Block *pairing_first(Block **list)
 {
     tree_attach(list, pairing_meld_all(*list));

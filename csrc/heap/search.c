@@ -57,7 +57,7 @@ static bool beats_best(const Search *search, Fit fit, uint64_t span)
                                                    : fit.offset < best.offset;
 }
 
-/* `run_end` is where the idle memory that the request would start in ends. */
+/* Tries the request at an offset. `run_end` is the end of the idle memory that it starts in. */
 static void try_at(Search *search, Block *first, uint64_t offset, uint64_t run_end)
 {
     uint64_t end = offset + search->want->size, reached = offset;
@@ -79,7 +79,8 @@ static void try_at(Search *search, Block *first, uint64_t offset, uint64_t run_e
     }
 }
 
-/* It spares the filter, which costs far more, the blocks that cannot beat the best so far. */
+/* Cheaply rules out blocks that cannot beat the best fit so far, since the filter costs far
+ * more. */
 static bool is_promising(const Search *search, const Block *block)
 {
     bool has_fit = search->best.first && !search->best.unmapped;

@@ -6,7 +6,7 @@
 
 enum { LESSER, GREATER };
 
-/* Shapes the tree, and has no say in the order. */
+/* The priority shapes the tree but not its order, so it may depend on a host address. */
 static inline uint64_t treap_priority(const Block *block)
 {
     uint64_t hash = (uintptr_t)block * UINT64_C(0x9e3779b97f4a7c15);

@@ -8,7 +8,7 @@
 
 #include "heap.h"
 
-/* Never by address, so that the same calls give the same layout in every run. */
+/* Blocks are never ordered by address, so that the same calls give the same layout in every run. */
 static inline bool block_lies_before(const Block *a, const Block *b)
 {
     return ((__uint128_t)a->serial << 64 | a->offset) < ((__uint128_t)b->serial << 64 | b->offset);
@@ -16,7 +16,7 @@ static inline bool block_lies_before(const Block *a, const Block *b)
 
 static inline bool block_precedes(const Block *a, const Block *b)
 {
-    /* Without branches, which the processor could only guess at. */
+    /* This avoids branches, which the processor could not predict. */
     return (a->size < b->size) | ((a->size == b->size) & block_lies_before(a, b));
 }
 
@@ -33,8 +33,8 @@ static inline void tree_attach_or_clear(Block **link, Block *block)
         block->link = link;
 }
 
-/* Not for a root. A pair of children is aligned to its own size, so a link's address tells which
- * of the two it is. */
+/* The block must not be a root. A pair of children is aligned to its own size, so rounding a link's
+ * address down finds the pair, and so the parent. */
 static inline Block *tree_parent(const Block *block)
 {
     _Static_assert((_Alignof(Block) | offsetof(Block, child)) % sizeof block->child == 0,

@@ -46,7 +46,8 @@ static void arena_dealloc(ArenaObject *self)
     object_free(self);
 }
 
-/* It is called under the lock, and lets go of it. */
+/* Records the allocation, releases the caller's lock, and returns the handle, or None if it has no
+ * block. */
 static PyObject *hand_out(BlockObject *handle, HeapStatus status, Stack *stack, bool missed)
 {
     if (core_record_take(handle->block, this_thread, stack, false))

@@ -1,9 +1,8 @@
 /* A block in the slow path's hands: one that it has just taken, or one whose free is deferred.
  *
- * If the handle is dropped, to an interrupt or for want of host memory, the first kind is freed.
- * The second, and one that was lent, is lost rather than freed early; `PoolCore.salvage` finds it
- * again once that is safe.
- */
+ * An interrupt or a lack of host memory may drop the handle. A block that was just taken is then
+ * freed. A deferred or lent block is lost rather than freed early, and `PoolCore.salvage` finds it
+ * again once that is safe. */
 #include "../runtime/fences.h"
 #include "python.h"
 

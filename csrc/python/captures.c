@@ -74,7 +74,8 @@ static PyObject *watch_graph(PyObject *UNUSED(module), PyObject *argument)
     return check_driver(status) ? Py_NewRef(Py_None) : NULL;
 }
 
-/* It is one call, so that no finalizer and no Ctrl-C can come while the capture is open. */
+/* Makes an empty capture, and returns its id as `Place` stores it. This is one call, so that no
+ * finalizer and no Ctrl-C can come while the capture is open. */
 static PyObject *capture_nothing(PyObject *UNUSED(module), PyObject *UNUSED(nothing))
 {
     enum { NON_BLOCKING = 1, RELAXED = 2, TRIES = 3 };
@@ -102,7 +103,7 @@ static PyObject *collect_gone_graphs(PyObject *UNUSED(module), PyObject *set)
         if (capture && PySet_Add(set, capture) == 0)
             free(token);
         else
-            graph_gone(token); /* for next time */
+            graph_gone(token); /* Queue it again for the next call. */
         Py_XDECREF(capture);
     }
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
@@ -119,7 +120,7 @@ static PyObject *threads_alive(PyObject *UNUSED(module), PyObject *UNUSED(nothin
     return PyLong_FromLong(count);
 }
 
-/* `setattr` refuses an extension type, as CuPy's graphs are. */
+/* Sets an attribute of an extension type, such as CuPy's `Graph`, which `setattr` refuses to do. */
 static PyObject *replace_attribute(PyObject *UNUSED(module), PyObject *arguments)
 {
     PyTypeObject *type;

@@ -17,20 +17,23 @@ PyObject *scope_variable;
 /* The variable's value on this thread, for reading without the GIL. The thread's context keeps the
  * scope alive, so this holds for as long as that context is current. */
 static _Thread_local struct {
-    size_t open_scopes; /* less those that the thread has closed itself */
+    /* the scopes that the thread has opened, less those that it has closed itself */
+    size_t open_scopes;
     ScopeObject *innermost;
     uint64_t thread_state, context_version;
 } noted;
 
-/* A new reference to the next scope out, or NULL. If that one is closed, `scope` skips it from now
- * on, so each walk halves a run of closed scopes, and frees those that no task still names. */
+/* Returns a new reference to the next scope out, or NULL. If that scope is closed, `scope` skips it
+ * from now on, so each walk halves a run of closed scopes, and frees those that no task still
+ * names. */
 static ScopeObject *step_out(ScopeObject *scope)
 {
     int64_t thread = thread_serial();
 
     runtime_lock();
     ScopeObject *outer = scope->outer;
-    /* If another thread closed it, its own may be allocating from its pool at this moment. */
+    /* If another thread closed the scope, the scope's own thread may be allocating from its pool at
+     * this moment. */
     if (outer && !outer->open && (outer->closed_by_its_thread || outer->thread == thread))
         scope->outer = (ScopeObject *)Py_XNewRef(outer->outer);
     else
@@ -101,7 +104,7 @@ static PyObject *set_scope(PyObject *UNUSED(module), PyObject *scope)
     if (!token)
         return NULL;
     scope_note();
-    Py_DECREF(token); /* which has kept the old scope alive until now */
+    Py_DECREF(token); /* The token has kept the old scope alive until now. */
     Py_RETURN_NONE;
 }
 

@@ -50,7 +50,8 @@ static PyObject *get_thread_serial(PyObject *UNUSED(module), PyObject *UNUSED(no
     return PyLong_FromLong(thread_serial());
 }
 
-/* Calls `step`, and then `settle` until Ctrl-C lets that finish. It raises the first error. */
+/* Calls `step` and then `settle`, which is retried after every Ctrl-C and once after an ordinary
+ * exception. It raises the first error. */
 static PyObject *run_and_settle(PyObject *UNUSED(module), PyObject *arguments)
 {
     PyObject *step, *settle, *type, *value, *traceback;

@@ -55,7 +55,7 @@ void events_process(int device)
 {
     if (handler && thread_calls_cuda && python_reachable()) {
         call_from_destructor(handler, "(i)", device);
-        abandon_own_frees(); /* in case it was interrupted */
+        abandon_own_frees(); /* The handler may have been interrupted. */
     } else {
         events_process_later();
     }

@@ -59,7 +59,8 @@ static PyObject *set_guard(PyObject *UNUSED(module), PyObject *arguments)
     return is_set ? PyBool_FromLong(is_graphs) : PyErr_NoMemory();
 }
 
-/* It follows tier 2 of reuse.h. A stream that has ended has no handle left to name it by. */
+/* Lists the streams that the block has yet to pass, by tier 2 of reuse.h. A stream that has ended
+ * has no handle left, so it is listed as ANY_STREAM. */
 static void add_busy_streams(Rows *rows, const Block *block)
 {
     const Arena *arena = block->arena;

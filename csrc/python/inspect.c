@@ -113,7 +113,7 @@ static void copy_events(Dump *dump, size_t since)
     }
 }
 
-/* Spells each distinct stack out once, and consumes the vector. */
+/* Converts each distinct stack once, keyed by its address, and consumes the vector. */
 static PyObject *stacks_to_dict(Vector *stacks)
 {
     PyObject *dict = PyDict_New();
@@ -264,8 +264,9 @@ static PyObject *take_freed(PyObject *UNUSED(module), PyObject *UNUSED(nothing))
     return list;
 }
 
-/* No other thread may run while the collector's list is alive: a tuple that it is building would
- * have a second reference, and fail to grow. */
+/* Lists a type's instances. This is in C because no other thread may run while the collector's list
+ * is alive: a tuple that such a thread is building would have a second reference, and fail to
+ * grow. */
 static PyObject *instances(PyObject *UNUSED(module), PyObject *arguments)
 {
     PyTypeObject *kind;

@@ -56,8 +56,8 @@ typedef struct {
 
 typedef struct {
     PyObject_HEAD
-    Block *block;       /* an allocated one, until it is handed on */
-    Deferred *deferred; /* or a dropped one, until it is released */
+    Block *block;       /* an allocated block, until it is handed on */
+    Deferred *deferred; /* or else a dropped block, until it is released */
     bool is_lent;       /* the program may have queued work on it that nothing orders */
 } BlockObject;
 
@@ -89,13 +89,13 @@ typedef struct {
 void rows_add(Rows *, const int64_t *row, size_t width);
 #define ADD_ROW(rows, ...) \
     rows_add(rows, (int64_t[]){__VA_ARGS__}, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t))
-/* A list of tuples. It consumes the rows. */
+/* Returns a list of tuples, and consumes the rows. */
 PyObject *rows_to_list(Rows *, size_t width);
 
 /* Appends a new reference, which may be NULL with an error set, and gives it up. */
 bool list_append_new(PyObject *list, PyObject *item);
 
-/* The end of every handle's destructor. */
+/* Frees the object and releases its type, as the last step of a destructor. */
 static inline void object_free(void *object)
 {
     PyTypeObject *type = Py_TYPE((PyObject *)object);
@@ -106,23 +106,25 @@ static inline void object_free(void *object)
 /* stacks.c: Python call stacks. */
 
 enum { MAX_FRAMES = 128 };
-extern int stack_frames; /* whether to record them; 0 while history is off */
+extern int stack_frames; /* whether to record stacks; 0 while history is off */
 extern PyMethodDef stack_functions[];
-/* A new reference, or NULL: history never fails a request. */
+/* Returns a new reference, or NULL with no error set, since history never fails a request. */
 Stack *stack_of_caller(void);
-/* The same, for an event that has more to say. */
+/* Works like `stack_of_caller`, but attaches a note for the event. */
 Stack *stack_with_note(PyObject *);
-/* Its frames, label, note, thread and period. */
+/* Returns the stack's frames, label, note, thread and period. */
 PyObject *stack_to_tuple(const Stack *);
-/* Destroys those that nothing refers to. */
+/* Destroys the stacks that nothing refers to. */
 void stacks_collect(void);
 /* `stack_release` for a caller without the lock. */
 void stack_drop(Stack *);
 
 /* events.c: getting the slow path to run after a free. */
 
-extern bool dormant; /* in a forked child: frees must reach neither Python nor the driver */
-extern bool events_scheduled; /* for the main thread, which may be busy for long */
+/* Set in a forked child, where frees must reach neither Python nor the driver. */
+extern bool dormant;
+/* A call is pending on the main thread, which may be busy for long. */
+extern bool events_scheduled;
 extern _Thread_local bool thread_calls_cuda;
 extern PyMethodDef event_functions[];
 
@@ -131,11 +133,12 @@ static inline bool python_reachable(void)
     return !LOAD(dormant) && !Py_IsFinalizing();
 }
 
-/* Now if this thread may call CUDA, and otherwise later. */
+/* Runs the slow path's handler now if this thread may call CUDA, and otherwise later. */
 void events_process(int device);
-/* On the main thread. It needs no GIL. */
+/* Schedules the handler on the main thread. It needs no GIL. */
 void events_process_later(void);
-/* Keeps the exception in flight, and reports the callback's own as unraisable. */
+/* Calls the callback, keeping any exception in flight. The callback's own is reported as
+ * unraisable. */
 void call_from_destructor(PyObject *callback, const char *format, ...);
 
 /* `pool_free`, and all that follows it, for a caller with the GIL. */
@@ -149,9 +152,9 @@ static inline void python_free(Block *block, const Place *place)
 
 /* guards.c: the blocks of debug mode. */
 
-#define RED_ZONE HEAP_UNIT /* which keeps an array's alignment */
+#define RED_ZONE HEAP_UNIT /* A whole unit keeps the array aligned. */
 extern PyMethodDef guard_functions[];
-/* Of an allocated block, or NULL. It needs the lock. */
+/* Returns the guard of an allocated block, or NULL. It needs the lock. */
 PyObject *guard_of(const Block *);
 /* The address and size of what the program gets of an allocated block. */
 Range array_in(const Block *);
@@ -171,7 +174,7 @@ bool require_driver(void);
 bool check_driver(int status);
 /* Tells the runtime how to wait for other threads, and how to hear of a thread's end. */
 void streams_bind(void);
-/* A handle that takes over a reference to the arena. NULL raises MemoryError. */
+/* Returns a handle that takes over a reference to the arena. A NULL arena raises MemoryError. */
 PyObject *arena_wrap(CoreObject *, Arena *);
 /* `block_record_use` for a caller with the GIL and the lock, which it lets go of. */
 PyObject *record_use_and_unlock(Block *, Place, PyObject *keeper);
@@ -183,9 +186,10 @@ Block *block_claim(PyObject *);
 extern PyType_Spec scope_spec;
 extern PyObject *scope_variable;
 extern PyMethodDef context_functions[];
-/* The pool that serves the caller in place of this one. A borrowed reference. */
+/* Returns the pool that serves the caller in place of this one, as a borrowed reference. */
 RoutesObject *pool_in_context(RoutesObject *);
-/* The same without the GIL. NULL if the thread has switched tasks since its last `scope_note`. */
+/* Works like `pool_in_context`, but needs no GIL. Returns NULL if the thread has switched tasks
+ * since its last `scope_note`. */
 RoutesObject *pool_as_noted(RoutesObject *);
 void scope_note(void);
 

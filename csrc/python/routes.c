@@ -28,7 +28,8 @@ static void routes_dealloc(RoutesObject *self)
     object_free(self);
 }
 
-/* The pool's state keeps both the routes and the core alive, and `serve` keeps that. */
+/* The routes need no reference to the core: `serve` keeps the pool's state alive, and that state
+ * keeps the core. */
 static PyObject *routes_set_open(RoutesObject *self, PyObject *arguments)
 {
     CoreObject *owner;

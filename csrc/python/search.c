@@ -78,7 +78,7 @@ static bool list_extent(IdleExtent idle, void *context)
     return listing->bytes < listing->goal || listing->rows.count < listing->effort;
 }
 
-/* It consumes the listing. */
+/* Returns a list of tuples, and consumes the listing. */
 static PyObject *listing_to_list(Listing *listing)
 {
     PyObject *list = listing->failed ? PyErr_NoMemory() : PyList_New(0);

@@ -16,7 +16,8 @@ static void note_if_in_segment(Block *block, uint64_t UNUSED(address), void *con
         search->found = block;
 }
 
-/* Needs the lock. The stream's handle may be gone, so its newest mark stands for it. */
+/* Returns an event that follows the stream's work, or NULL. The stream's handle may be gone, so its
+ * newest mark stands for it. It needs the lock. */
 static void *event_after(Stream *stream, Fence *fence)
 {
     if (stream->kind == KIND_TRACKED || (stream->kind == KIND_EXTERNAL && stream->users)) {
@@ -59,7 +60,7 @@ static PyObject *describe_block(PyObject *UNUSED(module), PyObject *arguments)
     if (is_default)
         ADD_ROW(&uses, own->device, own->key);
     for (const StreamUse *use = block->streams; use; use = use->next)
-        if (use->place.device != HOST) /* That one is a guard. */
+        if (use->place.device != HOST) /* A use on HOST is only a guard. */
             ADD_ROW(&uses, use->place.device, use->place.stream);
     runtime_unlock();
     PyObject *streams = rows_to_list(&uses, 2);

@@ -25,7 +25,8 @@ static void end_native_thread(void *UNUSED(nothing))
     runtime_unlock();
 }
 
-/* After a fork and at exit, another thread clears the state of those that are left behind. */
+/* After a fork and at exit, a thread's state is cleared by another thread, which must not be ended
+ * in its place. */
 static void end_python_thread(PyObject *capsule)
 {
     runtime_lock();
@@ -186,7 +187,7 @@ static PyObject *track_stream(PyObject *UNUSED(module), PyObject *arguments)
         stream->permanent = true;
         stream_add_users(stream, 1);
     }
-    if (stream) /* It may have work from before. */
+    if (stream) /* It may have work from before it was tracked. */
         stream_touch(stream, NULL);
     runtime_unlock();
     return stream ? Py_NewRef(Py_None) : PyErr_NoMemory();

@@ -37,8 +37,9 @@ static PyObject *scan(UsesObject *self, PyObject *arguments)
     return PyErr_Occurred() ? NULL : PyBool_FromLong(scanned);
 }
 
-/* A graph has no lock. But while this thread holds the GIL, no other begins a call of CuPy's, and
- * one that is under way is soon over. Without a GIL nothing keeps the capturing thread out. */
+/* Scans another thread's capture, though a graph has no lock. While this thread holds the GIL no
+ * other begins a CuPy call, and the sleep lets one that is under way finish. Without a GIL nothing
+ * keeps the capturing thread out, so there is no scan. */
 static PyObject *scan_from_outside(UsesObject *self, PyObject *stream)
 {
 #ifdef Py_GIL_DISABLED

@@ -10,12 +10,12 @@ typedef struct {
     int64_t thread;
     uint64_t capture;
     int device;
-    bool scans_on_free; /* of its own temporaries too */
+    bool scans_on_free; /* Even freeing one of the capture's own temporaries asks for a scan. */
 } OpenCapture;
 
 extern Vector open_captures;
 
-/* These run under the lock. False if the host is out of memory. */
+/* These run under the lock. `capture_open` returns false if the host is out of memory. */
 bool capture_open(Place, Stack *);
 void capture_close(Place, Stack *);
 void capture_scan_on_free(uint64_t capture);
@@ -30,7 +30,7 @@ typedef struct GraphToken {
  * takes no lock and only queues the token. */
 void graph_gone(void *token);
 
-/* Empties that queue. The caller frees the tokens. */
+/* Returns the tokens that `graph_gone` has queued, which the caller must free. */
 GraphToken *graphs_take_gone(void);
 
 #endif

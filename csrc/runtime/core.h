@@ -26,7 +26,7 @@ typedef struct {
     uint32_t pool_id;
     uint64_t max_idle;
     /* While memory is due to go back and cannot, the slow path looks again after this many frees,
-     * and then at each. Otherwise 0. Only a parent's counts. */
+     * and then at every free. It is 0 at other times. Only the value in a parent is read. */
     uint64_t look_again_in;
     uint64_t start_over_below; /* With fewer bytes than this allocated, every request misses. */
     Arena *unowned[2];         /* See `core_unowned`. */
@@ -85,7 +85,7 @@ static inline bool is_worth_modelling(const Arena *arena, bool is_hit)
 /* The bytes that this thread has freed, less those that it has allocated. */
 extern _Thread_local int64_t net_freed;
 
-/* The block, which may be NULL, takes over the reference to `stack`, which may be too. */
+/* Records an allocation, and takes over the reference to `stack`. Block and stack may be NULL. */
 static inline Block *core_record_take(Block *block, Thread *maker, Stack *stack, bool is_hit)
 {
     if (UNLIKELY(!block)) {
@@ -102,25 +102,26 @@ static inline Block *core_record_take(Block *block, Thread *maker, Stack *stack,
 
 #define FREE_CREDIT (UINT64_C(32) << 20)
 
-/* How much more the pool can take, and still hold hardly more than CuPy's pool would after this
- * request. Whatever may cost memory later is paid for out of it. */
+/* Returns how many more bytes the pool can take, and still hold hardly more than CuPy's pool would
+ * after this request. Loans and padding, which may cost memory later, must fit in this credit. */
 uint64_t core_credit(const Arena *, uint64_t size);
 
-/* The arena for cache that has no stream left. With `until_sync`, work that no fence covers may
- * still be using it. NULL if the host is out of memory. */
+/* Returns the arena for cache that has no stream left, or NULL if the host is out of memory. With
+ * `until_sync`, it is the arena for cache that work beyond any fence may still be using. */
 Arena *core_unowned(Account *, bool until_sync);
 
-/* `heap_free`, on record, unless a graph uses the block: the last to let go of it then does that.
- * Says whether the slow path should look for memory to give back. */
+/* Frees the block and logs that. If graphs use the block, it is held until the last lets go. Says
+ * whether the slow path should look for memory to give back. */
 bool core_return(Block *);
 
-/* What every figure shows: a paused pool holds nothing. */
+/* Returns the totals as they are reported, in which a paused pool holds nothing. */
 Totals core_totals(const PoolCore *);
 
-/* What resuming would map. */
+/* Returns the bytes that resuming would map, or 0 if the pool is not paused. */
 uint64_t core_paused_bytes(const PoolCore *);
 
-/* History has a pool's blocks and extents end when it is paused, and begin again afterwards. */
+/* Pauses or resumes the pool. History shows its blocks and extents as freed by a pause, and as
+ * allocated again by a resume. */
 void core_set_paused(PoolCore *, bool paused);
 
 #endif

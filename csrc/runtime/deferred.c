@@ -10,7 +10,8 @@ int block_record_use(Block *block, Place place, void *keeper)
     const Arena *own = block->arena;
     StreamUse *use;
 
-    /* Its own stream orders its reuse already, unless that is gone and the handle is another's. */
+    /* A use on the block's own stream needs no record, unless that stream is gone and its handle
+     * now belongs to another. */
     if (own->kind == ARENA_STREAM && !own->successor && !place.capture && own->stream &&
         own->stream == stream_find(place.device, place.stream) && block->born >= own->stream->began)
         return 0;
@@ -123,7 +124,7 @@ void deferred_abandon(void)
         if (entries[i].thread != thread_serial())
             continue;
         if (entries[i].abandoned)
-            break; /* and so are all its earlier ones */
+            break; /* The thread's earlier frees are abandoned too. */
         entries[i].abandoned = true;
     }
 }

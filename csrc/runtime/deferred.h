@@ -8,11 +8,11 @@
 /* A stream that uses a block besides its own. A block's `streams` is a list of these. */
 typedef struct StreamUse {
     Place place;
-    void *keeper; /* the client's: whatever keeps the handle valid, or NULL */
+    void *keeper; /* the client's object that keeps the handle valid, or NULL */
     struct StreamUse *next;
 } StreamUse;
 
-/* The first hold is its maker's. */
+/* A dropped block, with a count of what holds it. Whoever creates it has the first hold. */
 typedef struct {
     Block *block; /* NULL once it is lost */
     size_t holds;
@@ -29,10 +29,10 @@ typedef struct {
     Deferred *deferred;
     Place place;
     int64_t thread;
-    bool abandoned; /* its thread will not see to it, so any other may */
+    bool abandoned; /* The freeing thread will not finish it, so any other may. */
 } DeferredFree;
 
-/* 1 if the use is new, 0 if it changes nothing, -1 if the host is out of memory. */
+/* Returns 1 if the use is new, 0 if it changes nothing, and -1 if the host is out of memory. */
 int block_record_use(Block *, Place, void *keeper);
 
 /* If the host is out of memory, these three lose the block rather than free it early. Any
@@ -41,9 +41,9 @@ Deferred *deferred_new(Block *);
 void deferred_hold(Deferred *, Stream *, Epoch until);
 void deferred_push(Deferred *, Place);
 
-/* A hold that `reuse_end_guesses` may end early. */
+/* Adds a hold that `reuse_end_guesses` may end early. */
 void deferred_guess(Deferred *, Stream *, Epoch until);
-/* `PoolCore.salvage` finds a lost block again once that is safe. */
+/* Marks the block as lost. `PoolCore.salvage` finds it again once that is safe. */
 void deferred_lose(Deferred *);
 
 /* Drops one hold, and returns as `core_return` does. */
@@ -52,7 +52,7 @@ bool deferred_let_go(Deferred *);
 /* Drops the holds whose work the stream has finished. */
 void deferred_catch_up(Stream *);
 
-/* One of the calling thread's frees, or an abandoned one. False if there is none. */
+/* Pops one of the calling thread's frees, or an abandoned one. False if there is none. */
 bool deferred_pop(DeferredFree *);
 void deferred_abandon(void);
 

@@ -5,8 +5,9 @@
 #include "platform.h"
 
 enum { STREAM_LEGACY = 1, STREAM_PER_THREAD = 2, MAX_DEVICES = 256 };
-/* No stream has these keys. One stands for memory that no stream orders, or for a stream that the
- * client cannot name; the other for work that only a synchronise of the device is sure to cover. */
+/* No real stream has these keys. NO_STREAM stands for memory that no stream orders, or for a stream
+ * that the client cannot name. ANY_STREAM stands for work that only a synchronise of the device is
+ * sure to cover. */
 enum { NO_STREAM = 1, ANY_STREAM = 2 };
 enum { HOST = -1 }; /* stands for the device of pinned memory */
 #define CAPTURE_BROKEN UINT64_MAX
@@ -71,7 +72,8 @@ static inline intptr_t handle_of(int64_t key)
     return key < 0 ? STREAM_PER_THREAD : key ? key : STREAM_LEGACY;
 }
 
-/* Returns the driver's status. `graph` may be NULL. */
+/* Finds the stream's capture, as `Place` stores it. Returns the driver's status. `graph` may be
+ * NULL. */
 static inline int driver_capture(intptr_t stream, uint64_t *capture, void **graph)
 {
     enum { NONE, ACTIVE };
@@ -83,17 +85,16 @@ static inline int driver_capture(intptr_t stream, uint64_t *capture, void **grap
     return status;
 }
 
-/* Returns the driver's status. After an error the place has no capture: the thread has no context
- * yet, or the device is dead. */
+/* Fills in the place, and returns the driver's status. An error means that the thread has no
+ * context yet or the device is dead, and leaves the place with no capture. */
 static inline int place_find(Place *place, int device, intptr_t stream)
 {
     *place = (Place){device, key_of(stream), 0};
     return place->stream ? driver_capture(stream, &place->capture, NULL) : 0;
 }
 
-/* Says whether using the stream would break a capture. The legacy stream must be the current
- * device's.
- */
+/* Says whether using the stream would break a capture. Key 0 is the current device's legacy
+ * stream. */
 bool driver_is_capturing(int64_t key);
 
 bool driver_has_context(int device);
@@ -107,8 +108,8 @@ typedef struct {
     int mode;
 } DriverState;
 
-/* Relaxes the thread's capture mode, so that its calls spare every capture, and makes `device`
- * current unless it is negative. Both return the driver's status. Leave even if entering failed. */
+/* Relaxes the thread's capture mode, so that its calls break no capture, and makes `device` current
+ * unless it is negative. Both return the driver's status. Leave even if entering failed. */
 int driver_enter(int device, DriverState *);
 int driver_leave(DriverState *);
 

@@ -3,13 +3,16 @@
 #include "deferred.h"
 
 enum { NOT_READY = 600, INVALID_HANDLE = 400, DISABLE_TIMING = 2, NON_BLOCKING = 1 };
-/* Past this, a stream's newest mark is moved, so a host that runs far ahead costs nothing more. */
+/* With this many marks, a stream moves its newest rather than add one, so a host that runs far
+ * ahead costs nothing more. */
 enum { MAX_MARKS = 16 };
 /* A fence stops after this many busy streams, and the next one goes on from there. */
 enum { MAX_BUSY = 64 };
-/* A program may have kept a stream's handle, so this many may be busy though they look unused. */
+/* A program may have kept a stream's handle, so this many recent streams are asked even though they
+ * look unused. */
 enum { RECENT_STREAMS = 16 };
-/* It is far cheaper to ask whether one of those is capturing. */
+/* Asking whether a stream is capturing is far cheaper, so that search covers more recent
+ * streams. */
 enum { MOST_SEARCHED = 512 };
 
 Epoch synced_epochs[MAX_DEVICES];
@@ -17,9 +20,10 @@ static Vector spare_events[MAX_DEVICES];
 static int bans[MAX_DEVICES];
 /* The one thread that may touch handles, read marks and remove active streams */
 static int64_t fencer;
-static Epoch last_asked; /* of a stream with known work */
+static Epoch last_asked; /* when a stream with known work was last asked */
 
-/* Returns false if the caller has interrupted its own fence, as only a simulated driver lets it. */
+/* Waits to become the `fencer`. Returns false if other threads will never run, or if the caller has
+ * interrupted its own fence, which only a simulated driver allows. */
 static bool take_turn(void)
 {
     while (fencer)
@@ -54,7 +58,7 @@ static void advance(Stream *stream, Epoch epoch)
     }
 }
 
-/* The uses up to the epoch have a mark, or are finished. */
+/* Records that the stream's uses up to the epoch have a mark, or are finished. */
 static void cover_uses(Stream *stream, Epoch epoch, bool is_last)
 {
     bool is_named = stream->user && stream->user->named == stream;
@@ -104,7 +108,8 @@ static bool succeeded(Fence *fence, int status)
     return !status;
 }
 
-/* Asking would otherwise break another thread's capture. Many a fence has nothing to ask. */
+/* Relaxes the capture mode, or asking would break another thread's capture. This is done lazily,
+ * since many fences have nothing to ask. */
 static bool relax(Fence *fence)
 {
     return fence->is_relaxed || fence->state.relaxed ||
@@ -122,8 +127,9 @@ static bool is_blocking(Stream *stream)
     return stream->is_blocking;
 }
 
-/* An event on the legacy stream makes every blocking stream wait for every other. But one on a
- * blocking stream follows the legacy stream's work too. NULL if neither will do. */
+/* Returns the stream on which to mark the legacy stream's work, or NULL if none will do. An event
+ * on the legacy stream makes every blocking stream wait for every other, but one on a blocking
+ * stream follows the legacy stream's work too. */
 static Stream *stand_in_for(const Fence *fence, Stream *legacy)
 {
     Stream *found = legacy;
@@ -141,7 +147,8 @@ static Stream *stand_in_for(const Fence *fence, Stream *legacy)
     return found;
 }
 
-/* Moving such a mark again and again would keep its blocks waiting for ever. */
+/* Says whether a deferred block waits for the newest mark. Moving that mark again and again would
+ * keep the block waiting for ever. */
 static bool newest_mark_holds(const Stream *stream)
 {
     size_t holds = queue_length(&stream->holds), marks = queue_length(&stream->marks);
@@ -174,7 +181,7 @@ static bool add_mark(Fence *fence, Stream *stream, Epoch epoch)
         mark = (Mark){stream->done + 1, epoch, epoch, event};
     if (stream->users)
         mark.until = stream->used_until = MAX(mark.until, epoch);
-    if (count) /* They are searched by it. */
+    if (count) /* Marks are searched by `until`, so it must never decrease. */
         mark.until = MAX(mark.until, QUEUE_AT(Mark, stream->marks, count - 1)->until);
     if (!status && count >= MAX_MARKS && !newest_mark_holds(stream)) {
         slot = QUEUE_AT(Mark, stream->marks, count - 1);
@@ -199,7 +206,7 @@ static bool read_marks(Fence *fence, Stream *stream)
     return true;
 }
 
-/* Returns what it found. Another thread's default stream is idle if the legacy stream is. */
+/* Returns the FOUND_ flags. Another thread's default stream is idle if the legacy stream is. */
 static unsigned ask(Fence *fence, Stream *stream)
 {
     bool by_name = can_name(fence, stream), is_last = fence->scope == ASK_LAST, is_covered = true;
@@ -213,7 +220,7 @@ static unsigned ask(Fence *fence, Stream *stream)
         read_marks(fence, stream);
         return FOUND_CAPTURE;
     }
-    /* An unfinished mark shows that it is busy, with no need to ask. */
+    /* An unfinished mark shows that the stream is busy, with no need to ask. */
     if (read_marks(fence, stream) && fence->scope != ASK_MARK &&
         succeeded(fence, UNLOCKED(driver.query_stream(handle_of(key))))) {
         advance(stream, epoch);
@@ -248,7 +255,7 @@ static unsigned ask_on_its_device(Fence *fence, Stream *stream)
     return found;
 }
 
-/* Returns whether it may be busy. */
+/* Asks the stream if it is due, or else reads its marks. Returns whether it may be busy. */
 static bool visit(Fence *fence, Stream *stream, bool insist)
 {
     bool can_ask = can_name(fence, stream) || (stream->kind == KIND_OTHER && stream->key < 0);
@@ -341,7 +348,8 @@ void fence_run(Fence *fence)
         visit(fence, fence->own, true);
     } else {
         visit_active(fence, false);
-        visit_active(fence, true); /* What these need depends on what the others have shown. */
+        /* Whether an escaped stream is due depends on what the others have shown. */
+        visit_active(fence, true);
     }
     succeeded(fence, UNLOCKED(driver_leave(&fence->state)));
     fencer = 0;
@@ -368,7 +376,7 @@ bool fence_finds_capture(int device)
 void fence_ban(int device, int count)
 {
     bans[device] += count;
-    if (count > 0 && take_turn()) /* which waits for a fence that is under way */
+    if (count > 0 && take_turn()) /* Taking the turn waits for a fence that is under way. */
         fencer = 0;
 }
 

@@ -25,7 +25,7 @@ typedef struct Stack {
         struct Stack *next_dead;
     };
     int64_t thread;
-    size_t period; /* the history's, when it was taken */
+    size_t period; /* `history.period` when the stack was taken */
 } Stack;
 
 typedef struct {
@@ -34,8 +34,8 @@ typedef struct {
     uint32_t pool_id;
     uint64_t address, size;
     int64_t stream;
-    Stack *stack;     /* of a free: the one that allocated the block */
-    uint64_t capture; /* of a free: the one that allocated the block, or 0 */
+    Stack *stack;     /* for a free, the stack that allocated the block */
+    uint64_t capture; /* for a free, the capture that allocated the block, or 0 */
     int64_t time_us;
 } Event;
 
@@ -53,7 +53,7 @@ typedef struct {
     size_t capacity; /* 0 when history is off */
     /* Positions count the events of the whole process, so they outlast a restart. */
     size_t started, written;
-    size_t period; /* the position where a tracked block last began or ended */
+    size_t period; /* the position at which a tracked region of the program last began or ended */
     Event *events;
     Tally *tallies;
     /* A trace learns of frees from here, since some come from threads that cannot call Python. */
@@ -64,20 +64,20 @@ typedef struct {
 
 extern History history;
 
-/* Both take NULL. */
+/* Both accept NULL. */
 Stack *stack_retain(Stack *);
 void stack_release(Stack *);
 
 /* Stamps the time, and retains the stack. Does nothing while history is off. */
 void history_append(Event);
 
-/* Does nothing unless a trace is being recorded. */
+/* Queues a freed address for the trace, if one is being recorded. */
 void history_queue_free(uint64_t address);
 
 /* The position of the oldest event that the ring still has. */
 size_t history_oldest(void);
 
-/* Does nothing if it is not in `history.tallies`. */
+/* Removes the tally from `history.tallies`, if it is there. */
 void history_remove_tally(Tally *);
 
 /* Starts an empty ring. False if the host is out of memory. */

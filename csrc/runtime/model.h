@@ -11,10 +11,11 @@
 
 typedef struct Model Model;
 
-/* A model starts as NULL. For want of host memory, it leaves a request out. */
+/* Models an allocation, and creates the model if it is NULL. If the host is out of memory, the
+ * request is left out. */
 void model_take(Model **, Block *);
 
-/* The block must be `modelled`. */
+/* Models the free of a block, which must be `modelled`. */
 void model_free(const Block *);
 
 /* The free block that CuPy's pool would split for a request on the arena's stream, or NULL. Its
@@ -27,17 +28,18 @@ uint64_t model_pinned_size(uint64_t size);
 void model_pin(Model **, uint64_t size);
 void model_unpin(Model *, uint64_t size, Epoch);
 
-/* What that pool would hold once it had served a request of `size`. */
+/* Returns what CuPy's pinned pool would hold once it had served a request of `size`. */
 uint64_t model_bytes_after_pin(const Model *, uint64_t size);
 
-/* Says whether that pool would have handed the dropped buffer out again, by the time that it has
- * served a request of `size`. */
+/* Says whether CuPy's pinned pool would have handed the dropped buffer out again, by the time that
+ * it has served a request of `size`. */
 bool model_reuses_pinned(const Model *, const Block *dropped, uint64_t size);
 
-/* What CuPy's pool would hold from the driver. */
+/* Returns the bytes that CuPy's pool would hold from the driver. */
 uint64_t model_bytes(const Model *);
 
-/* The stream is gone for good. CuPy's pool would keep its cache. */
+/* Records that the arena's stream is gone for good. The model keeps its cache, as CuPy's pool
+ * would. */
 void model_disown(Arena *);
 
 /* Drops the idle chunks, as CuPy's `free_all_blocks` would. */

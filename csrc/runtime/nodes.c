@@ -5,7 +5,7 @@
 
 enum { WORD = 8, BATCH_WORDS = 4096, LOWEST_ADDRESS = 4096, LISTED_PER_NEW_NODE = 256 };
 enum { INVALID_VALUE = 1, ALIGNMENT = 256 /* of every block */ };
-/* CUgraphNodeType. The others up to the last hold no device address that could be ours. */
+/* CUgraphNodeType. The other types up to NODE_LAST_KNOWN hold no address that could be ours. */
 enum { NODE_KERNEL, NODE_COPY, NODE_FILL, NODE_CHILD = 4, NODE_LAST_KNOWN = 11 };
 enum { EXTRA_END, EXTRA_BUFFER, EXTRA_BUFFER_SIZE };
 
@@ -61,7 +61,8 @@ static uint64_t word_at(const void *bytes, size_t index)
     return word;
 }
 
-/* Says whether it is a pointer, an element count, a shape and strides, as CuPy passes an array. */
+/* Says whether the argument is a pointer, an element count, a shape and strides, as CuPy passes an
+ * array. */
 static bool is_strided_array(const void *argument, size_t size)
 {
     uint64_t elements = 1;
@@ -85,7 +86,7 @@ static void read_argument(NodeReader *reader, const void *argument, size_t size)
     }
 }
 
-/* Returns NULL if it cannot be had. */
+/* Returns the sizes of the kernel's parameters, or NULL if they cannot be had. */
 static const Layout *layout_of(NodeReader *reader, const KernelNode *node)
 {
     void *handle = node->function ? node->function : node->kernel;
@@ -174,7 +175,8 @@ static int compare_words(const void *a, const void *b)
     return (word_at(a, 0) > word_at(b, 0)) - (word_at(a, 0) < word_at(b, 0));
 }
 
-/* In batches, which keeps the sorting linear in the nodes and each hold of the lock short. */
+/* Passes the words so far to `found`. Batches keep the sorting linear in the number of nodes, and
+ * each hold of the lock short. */
 static void hand_over(NodeReader *reader)
 {
     Vector *lists[] = {&reader->words, &reader->ends};
@@ -219,8 +221,8 @@ static bool read_node(NodeReader *reader, void *handle)
     }
 }
 
-/* CUDA does not promise to list nodes in the order of their making, so it starts again unless the
- * last one that it read is still in its place. */
+/* CUDA does not promise to list nodes in the order of their creation, so reading starts over unless
+ * the last node that was read is still in its place. */
 static bool read_graph(NodeReader *reader, void *graph, size_t count, size_t *done, void **last)
 {
     if (count == *done)

@@ -7,9 +7,9 @@
 
 enum { LAYOUT_BUCKETS = 64 };
 
-/* It reads one growing graph, and starts zeroed but for `found` and `context`. */
+/* A reader follows one growing graph. It starts zeroed, except for `found` and `context`. */
 typedef struct {
-    /* With `are_ends`, each is the byte before a word that may point just past an array. */
+    /* With `are_ends`, each address is one less than a word that may point just past an array. */
     void (*found)(const uint64_t *ascending, size_t count, bool are_ends, void *context);
     void *context;
     bool missed_some; /* a node was of an unknown kind, or the driver would not tell */
@@ -17,15 +17,16 @@ typedef struct {
     size_t nodes_read;
     void *last_node;
     Vector words, ends;
-    /* Not kept between graphs: an unloaded kernel's handle may be given to another. */
+    /* Kernels' parameter sizes are not kept between graphs, since an unloaded kernel's handle may
+     * be given to another. */
     struct Layout **layouts;
 } NodeReader;
 
-/* Reads the nodes that are new since the last call. The driver can only list them all, so unless
- * `thorough` it waits until enough are new to pay for that, and returns false. */
+/* Reads the nodes that are new since the last call. The driver can only list all nodes, so unless
+ * `thorough` is set, it reads nothing and returns false until enough are new to be worth that. */
 bool nodes_read(NodeReader *, void *graph, bool thorough);
 
-/* Frees what it has cached. It can still be used. */
+/* Frees the reader's caches. The reader can still be used. */
 void nodes_forget(NodeReader *);
 
 #endif

@@ -29,7 +29,7 @@ static inline void runtime_unlock(void)
         pthread_mutex_unlock(&runtime_mutex);
 }
 
-/* The status of a driver call that is made with the lock let go. Anything may change meanwhile. */
+/* Makes a call with the lock released, and gives its status. Anything may change meanwhile. */
 #define UNLOCKED(call) \
     ({ \
         runtime_unlock(); \
@@ -41,7 +41,8 @@ static inline void runtime_unlock(void)
 /* Lets other threads run, without the lock or the GIL. False if they never will, as at exit. */
 extern int (*runtime_yield)(void);
 
-/* Zeroed memory. Each allocation remembers its `free`, so the source may change at any time. */
+/* Returns zeroed memory. Each allocation remembers its `free`, so the source may change at any
+ * time. */
 void *host_allocate(size_t count, size_t size);
 void host_free(void *);
 void host_use_allocator(void *(*allocate)(size_t, size_t), void (*deallocate)(void *));
@@ -52,7 +53,7 @@ typedef struct {
     size_t count, capacity;
 } Vector;
 
-/* Room for one more item, or NULL. */
+/* Appends an item for the caller to fill in. Returns NULL if the host is out of memory. */
 void *vector_push(Vector *, size_t item_size);
 void vector_clear(Vector *);
 
@@ -71,7 +72,7 @@ static inline size_t queue_length(const Queue *queue)
 
 void queue_pop(Queue *, size_t item_size);
 
-/* Above 0 and, unlike a thread id, never reused. */
+/* Returns the calling thread's number, which is above 0 and, unlike a thread id, never reused. */
 int64_t thread_serial(void);
 
 #endif

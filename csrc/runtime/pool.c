@@ -24,7 +24,8 @@ static inline Block *take_own(Arena *arena, uint64_t size)
                                     : heap_take(&heap, arena, heap_class_of(size), size, true);
 }
 
-/* It fences only if that could free up a fit. */
+/* Serves a request that the stream's own best fit could not, from any cache of the pool. It fences
+ * only if that could free up a fit. */
 static __attribute__((noinline)) Block *borrow(Routes *routes, Stream *stream, const Place *place,
                                                uint64_t size, bool device_is_current)
 {

@@ -22,7 +22,8 @@ bool has_passed(int device, const Stream *own, const Stream *followed, Epoch bor
     return true;
 }
 
-/* Tier 2 leaves out a stream that has only stayed current on some other thread. */
+/* Says whether tier 2 still keeps the block apart. A stream does not count if it has merely stayed
+ * current on some other thread. */
 static bool is_still_crossed(const Block *block)
 {
     if (is_synced(device_of(block), block->freed_at))
@@ -45,8 +46,8 @@ static bool is_fenceable(const Block *block)
     return !is_unseen || block->freed_at <= stream_marked(own);
 }
 
-/* Says whether taking it would pin a large segment of another stream, which may then need a new
- * one. */
+/* Says whether taking the block would pin a large segment of another stream, which may then need a
+ * new one. */
 static bool is_new_loan(const Block *block, const Stream *borrower)
 {
     const Segment *segment = block->segment;
@@ -88,9 +89,10 @@ bool filter_admits(const BlockFilter *blocks, const Block *block)
                : has_passed(device_of(block), owner, filter->stream, block->born, block->freed_at);
 }
 
-/* Crossed blocks that were freed by this epoch may serve the request, as CuPy's pool would have
- * overwritten one that is no older. In a pinch all may, if it would not grow and ours cannot afford
- * to. The model leaves small requests out, but one larger than all before it has no chunk there. */
+/* Returns the epoch by which a crossed block must have been freed to serve the request: CuPy's pool
+ * would have overwritten a block that is no older. With `in_a_pinch`, any block will do if CuPy's
+ * pool would not grow and this one cannot afford to. The model leaves small requests out, but
+ * CuPy's pool can have no chunk for one that is larger than all before it. */
 static Epoch may_cross_until(const Arena *arena, uint64_t size, bool in_a_pinch)
 {
     const Block *fit = size > HEAP_SMALL_MAX ? model_fit(arena, size) : NULL;
@@ -174,7 +176,7 @@ Block *reuse_segment(Arena *arena, Want want, Filter filter)
     uint64_t requested = want.size;
 
     if (has_crossed_pieces(arena, requested))
-        return NULL; /* Its own memory goes first. */
+        return NULL; /* The stream's own memory is used first. */
     want.size = heap_round(requested);
     filter.most_pinned = most_pinned(arena, want.size);
     Block *block = heap_find_segment(arena->account, &want, &filter.blocks);
@@ -209,7 +211,7 @@ static HeapStatus take_within(Arena *arena, Want want, Filter filter, Block **bl
     return status;
 }
 
-/* Its own memory goes first, since a lender may come to miss what it has lent. */
+/* The stream's own memory is tried first, since a lender may come to miss what it has lent. */
 HeapStatus reuse_any(Arena *arena, Want want, Filter filter, Block **block)
 {
     uint64_t size = heap_round(want.size);
@@ -270,14 +272,14 @@ static __attribute__((noinline)) bool set_apart(Block *block, Thread *thread)
     return true;
 }
 
-/* Returns whether the block has crossed for that reason. */
+/* Records a free away from the block's own stream. Returns whether that makes the block crossed. */
 static __attribute__((noinline)) bool note_free_elsewhere(Block *block, Thread *thread,
                                                           const Place *place)
 {
     Stream *own = block->arena->stream, *here = stream_find(place->device, place->stream);
 
     if (place->stream == NO_STREAM) {
-        /* Its client does not report its streams, so the block may have been used until now. */
+        /* The client does not report its streams, so the block may have been used until now. */
         block->exported |= block->born < own->began;
         here = own->kind == KIND_EXTERNAL ? own : NULL;
     }
@@ -299,8 +301,8 @@ bool reuse_sort(Block *block, Thread *thread, const Place *place)
     if (UNLIKELY(has_crossed || block->exported || has_switched(block->maker, block->born) ||
                  has_switched(thread, block->born)))
         return set_apart(block, thread);
-    /* If no other stream was in use, the block must not bring a start of use to a merge. The merged
-     * stamps could span a job that neither part lived to see. */
+    /* If no other stream was in use, the block's `born` must not count in a merge. Otherwise the
+     * merged stamps could span a job that overlapped neither part. */
     if (last_switch < block->born && streams_current == (own->users > 0) &&
         block->arena->kind == ARENA_STREAM && !block->arena->successor)
         block->born = HEAP_NEVER;
@@ -349,7 +351,7 @@ bool reuse_note_copy(const Block *block, Stream *stream)
     return true;
 }
 
-/* Says whether there were any. */
+/* Holds the buffer for each copy that was seen, and says whether there were any. */
 static bool hold_for_copies(Deferred *deferred, const Block *block)
 {
     Copy *copy = table_remove(&copies, (uintptr_t)block);
@@ -397,7 +399,8 @@ bool reuse_end_guesses(const Account *account, uint64_t size)
     return any;
 }
 
-/* Numba's own frees wait for every thread's work. CuPy's pinned pool waits for none. */
+/* Device memory waits for every thread's work, as Numba's own frees do. CuPy's pinned pool waits
+ * for nothing, so a pinned buffer waits only for the streams that may have used it. */
 Deferred *reuse_defer(Block *block, const Thread *thread)
 {
     const Thread *maker = block->maker;

@@ -14,35 +14,36 @@
 
 #include "deferred.h"
 
+/* Which cache a filter admits. */
 typedef enum {
     REACH_NONE,
-    REACH_OWN, /* what has passed, of the stream's own cache */
-    REACH_PASSED,
+    REACH_OWN,       /* the stream's own cache, less the blocks that are still crossed */
+    REACH_PASSED,    /* that, and any other cache that has passed */
     REACH_FENCEABLE, /* what would have passed if every stream that fences cover were idle */
-    REACH_STREAM,    /* all that is the stream's, and nothing else */
+    REACH_STREAM,    /* all of the stream's cache, passed or not, and nothing else */
     REACH_ALL,
 } Reach;
 
 typedef struct {
-    /* First, so that its `admits` can find the rest. `in_use` takes in the stream's crossed blocks.
-     */
+    /* This comes first, so that `filter_admits` can cast it to the whole filter. */
     BlockFilter blocks;
     Reach reach;
-    const Stream *stream; /* The request follows all its work. It may be NULL. */
-    Epoch freed_by;       /* Leaves out what was freed later. */
-    Epoch crossed_by;     /* Takes in the stream's crossed blocks that were freed by then. */
-    bool lends;           /* Takes in the caches of other streams that have not ended. */
-    bool exported;        /* Takes in exported blocks as if they were not. */
-    uint64_t most_pinned; /* Leaves out other streams' segments that are larger, unless it is 0. */
+    /* The request is ordered after all work on this stream. It may be NULL. */
+    const Stream *stream;
+    Epoch freed_by;       /* Leaves out blocks that were freed after this epoch. */
+    Epoch crossed_by;     /* Admits the stream's crossed blocks that were freed by this epoch. */
+    bool lends;           /* Admits the caches of other streams that have not ended. */
+    bool exported;        /* Treats exported blocks like any other. */
+    uint64_t most_pinned; /* Unless it is 0, no segment larger than this is newly borrowed. */
 } Filter;
 
 bool filter_admits(const BlockFilter *, const Block *);
 
-/* Says whether the streams used between the two epochs, and `own`, have finished that work. The
- * work of `followed` does not count. Both may be NULL. */
+/* Says whether `own` and the streams used between the two epochs have finished the work that they
+ * had by `freed_at`. The work of `followed` does not count. Either stream may be NULL. */
 bool has_passed(int device, const Stream *own, const Stream *followed, Epoch born, Epoch freed_at);
 
-/* The best fit in the arena and its `crossed`, as for `heap_take`. */
+/* Allocates as `heap_take` does, from the best fit in the arena and its `crossed`. */
 Block *reuse_own(Arena *, uint64_t requested);
 
 /* Gives the arena back its crossed blocks that have passed, so that they merge. */
@@ -51,28 +52,30 @@ void reuse_uncross(Arena *, SizeClass, size_t effort);
 /* Takes over a whole segment that the filter admits, and serves the request from it. */
 Block *reuse_segment(Arena *, Want, Filter);
 
-/* The best fit that the filter admits, in any arena of the account. */
+/* Allocates the best fit that the filter admits, in any arena of the account. If the last argument
+ * is NULL, it only says whether there is a fit. */
 HeapStatus reuse_any(Arena *, Want, Filter, Block **);
 
-/* Applies tier 2 to an allocated block that `thread` is freeing at `place`. False if the block had
- * to be lost, for want of host memory. The thread may be NULL. */
+/* Applies tier 2 to an allocated block that the thread, which may be NULL, is freeing at the place.
+ * Returns false if the block had to be lost because the host is out of memory. */
 bool reuse_sort(Block *, Thread *, const Place *);
 
-/* Takes a block that no stream orders out of use, until the streams of its life have passed. */
+/* Defers the free of a block that belongs to no stream, until it has passed. */
 Deferred *reuse_defer(Block *, const Thread *);
 
-/* For a pinned buffer most of those waits are guesses, and one stream behind a long job would keep
- * every buffer. So they last only while the pool holds hardly more than CuPy's pinned pool would.
- * The wait for a copy that was seen is no guess, and always lasts until the copy is done. */
+/* For a pinned buffer, most of the waits that `reuse_defer` adds are guesses, and one stream behind
+ * a long job would keep every buffer. So guesses last only while the pool holds hardly more than
+ * CuPy's pinned pool would. The wait for a copy that was seen always lasts until the copy is
+ * done. */
 
-/* The thread has been served a pinned buffer. */
+/* Records that the thread has been served a pinned buffer. */
 void reuse_note_pinned(Block *, Thread *);
 
-/* The stream has been given a copy to or from the buffer. False if the host is out of memory. */
+/* Records a copy to or from the buffer on the stream. False if the host is out of memory. */
 bool reuse_note_copy(const Block *, Stream *);
 
-/* If a new segment for the request would take the pool past that bound, ends the guesses about each
- * buffer that CuPy's pool would have reused by now. Says whether there were any. */
+/* If a new segment for the request would take the pool too far past CuPy's, ends the guesses about
+ * each buffer that CuPy's pool would have reused by now. Says whether it ended any. */
 bool reuse_end_guesses(const Account *, uint64_t size);
 
 #endif

@@ -79,7 +79,7 @@ bool routes_are_clear(const Stream *stream, bool of_crossed)
 {
     for (Link *link = stream->routes.next; link != &stream->routes; link = link->next) {
         const Arena *arena = OWNER_OF(Route, of_stream, link)->arena;
-        bool has_blocks = arena->references > 2; /* besides its route and its account */
+        bool has_blocks = arena->references > 2; /* Its route and its account hold two. */
         bool has_crossed = arena->lists && arena->crossed && !arena_is_empty(arena->crossed);
         if (has_blocks || (of_crossed && has_crossed))
             return false;

@@ -16,7 +16,7 @@ typedef struct Route {
     Link of_stream;
 } Route;
 
-/* It starts zeroed. */
+/* A hash table of routes, which starts zeroed. */
 typedef struct Routes {
     Route **buckets;
     size_t bucket_count, count;
@@ -24,7 +24,8 @@ typedef struct Routes {
     Account *open[MAX_DEVICES - HOST]; /* See `routes_account`. */
 } Routes;
 
-/* Where it is NULL, the slow path must see every request. */
+/* Returns the slot for the device's account. While that is NULL, every request takes the slow
+ * path. */
 static inline Account **routes_account(Routes *routes, int device)
 {
     return &routes->open[device - HOST];
@@ -49,14 +50,15 @@ static inline Route *routes_find(const Routes *routes, const Stream *stream, con
                                  : NULL;
 }
 
-/* The stream's route in the account, made with a new arena if there is none. For a capture, `arena`
- * is the graph's, and otherwise NULL. NULL if the host is out of memory. */
+/* Returns the stream's route in the account, creating it if need be, or NULL if the host is out of
+ * memory. For a capture, `arena` is the graph's. Otherwise it is NULL, and a new arena is made. */
 Route *routes_get(Routes *, Account *, Stream *, Arena *arena);
 
-/* Removes the routes to an arena, or with NULL all those into the account, or with neither all. */
+/* Removes the route to the arena. If that is NULL, removes all routes into the account, and if both
+ * are NULL, every route. */
 void routes_remove(Routes *, const Account *, const Arena *);
 
-/* Says whether none of the stream's blocks is live or deferred, nor with `of_crossed` crossed. */
+/* Says whether the stream has no live or deferred block and, with `of_crossed`, no crossed one. */
 bool routes_are_clear(const Stream *, bool of_crossed);
 
 /* Removes the stream's routes, and leaves its caches to nobody. False if the host is out of memory.

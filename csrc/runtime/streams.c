@@ -113,7 +113,8 @@ bool stream_busy_within(const Stream *stream, Epoch from, Epoch until)
 
     if (stream_may_have_unseen_work(stream) && stream->done < until)
         return true;
-    if (from == HEAP_NEVER) /* No known use fell within its life, but a mark may show another. */
+    /* No known use fell within the block's life, but a mark may show an unseen one. */
+    if (from == HEAP_NEVER)
         from = stream_has_escaped(stream) ? until : from;
     else if (stream->used_from <= until && (stream->users || stream->used_until >= from))
         return true;

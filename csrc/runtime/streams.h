@@ -42,15 +42,16 @@ typedef struct Stream {
     Link active;  /* in `active_streams` */
     Epoch used_from, used_until; /* the uses that have no mark yet; HEAP_NEVER if there are none */
     Queue marks, holds;
-    Queue guesses;               /* holds on pinned buffers that it may never have touched */
+    /* holds on pinned buffers that the stream may never have touched */
+    Queue guesses;
     Span copied;                 /* the `pinned` of the thread that last read its handle */
-    const struct Thread *user;   /* the last to use it */
-    Epoch touched_at, shared_at; /* the last use by that thread, and by any other */
-    Epoch began;
-    uint64_t escape; /* its number among the streams whose handles were taken, or 0 */
-    uint64_t id;     /* an external one's id plus one, or 0 while a capture forbids asking */
-    bool attached;   /* Another library's client tracks it, so it outlasts `uninstall()`. */
-    bool permanent;  /* It gets work unseen, so it is always in use. */
+    const struct Thread *user;   /* the last thread to use it */
+    Epoch touched_at, shared_at; /* the last use by `user`, and by any other thread */
+    Epoch began;                 /* when its present CUDA stream was first seen */
+    uint64_t escape;             /* its number among the streams whose handles were taken, or 0 */
+    uint64_t id;    /* an external stream's id plus one, or 0 while a capture forbids asking */
+    bool attached;  /* Another library's client tracks it, so it outlasts `uninstall()`. */
+    bool permanent; /* It gets work unseen, so it is always in use. */
     bool knows_flags, is_blocking;
     Link peers, routes;
 } Stream;
@@ -61,14 +62,14 @@ typedef struct {
 } Current;
 
 typedef struct Thread {
-    Stream *last;      /* on which it last allocated, or which it last made current */
-    Epoch switched_at; /* when it last used any stream but that */
+    Stream *last;      /* the stream on which it last allocated, or which it last made current */
+    Epoch switched_at; /* when it last used any stream but `last` */
     Epoch unseen_at;   /* when it last named a stream that no fence can follow */
-    Stream *named;     /* It has read this one's handle, and may be about to queue work. */
-    Span pinned;    /* the births of the pinned buffers that it has made in a row, most recently */
-    bool has_named; /* any stream, since the last of those */
-    Vector current; /* a `Current` for each device that it has used */
-    int64_t serial; /* 0 once it has ended */
+    Stream *named;     /* a stream whose handle it has read, and may be about to queue work on */
+    Span pinned;       /* the `born` epochs of its latest run of pinned buffers */
+    bool has_named;    /* It has read a stream's handle since its last pinned buffer. */
+    Vector current;    /* a `Current` for each device that it has used */
+    int64_t serial;    /* 0 once it has ended */
     struct Thread *next;
 } Thread;
 
@@ -81,8 +82,8 @@ extern struct StreamList {
 } streams_by_kind[KIND_COUNT];
 
 extern Thread *threads;
-extern size_t streams_current; /* how many have users */
-extern Epoch last_switch;      /* of any thread */
+extern size_t streams_current; /* the number of streams that have users */
+extern Epoch last_switch;      /* the latest `switched_at` of any thread */
 
 /* Returns NULL unless a stream that has not ended has the key. */
 Stream *stream_find(int device, int64_t key);
@@ -97,7 +98,7 @@ static inline Stream *stream_tracked(int64_t handle)
  * is out of memory. */
 Stream *stream_get(int device, int64_t key);
 
-/* The ended stream that last had the key, or NULL. */
+/* Returns the stream that last had the key, even if it has ended, or NULL. */
 Stream *stream_ended_with(int device, int64_t key);
 
 /* Makes a stream for a key that is not in use. The stream is the heir of `finished`,
@@ -107,15 +108,15 @@ Stream *stream_begin(int device, int64_t key, Stream *finished);
 void stream_set_kind(Stream *, StreamKind);
 void stream_add_users(Stream *, int count);
 
-/* Records that work may be queued on it now. `thread` may be NULL. */
+/* Records that work may be queued on the stream now. The thread may be NULL. */
 void stream_touch(Stream *, Thread *);
 
 /* Says whether work that was queued between the two epochs may be unfinished. */
 bool stream_busy_within(const Stream *, Epoch from, Epoch until);
 
 /* Work may reach a stream unseen through a handle that the program has kept, and the legacy stream
- * through none. While such a stream has no mark, a fence can tell. This many handles are watched.
- */
+ * needs no handle. Such a stream has "escaped", and a fence can find that work while the stream has
+ * no mark. Only this many of the latest handles are watched. */
 enum { ESCAPES_WATCHED = 16 };
 extern uint64_t escapes;
 
@@ -134,7 +135,7 @@ static inline bool stream_holds_blocks(const Stream *stream)
     return queue_length(&stream->holds) || queue_length(&stream->guesses);
 }
 
-/* Has fences follow it until its work so far is done. */
+/* Makes fences follow the stream until the work that it had by the epoch is done. */
 static inline void stream_want(Stream *stream, Epoch epoch)
 {
     stream->wanted = MAX(stream->wanted, epoch);
@@ -142,13 +143,14 @@ static inline void stream_want(Stream *stream, Epoch epoch)
         ring_append(&active_streams, &stream->active);
 }
 
-/* Says whether its key still means this stream, with no need to ask the driver. */
+/* Says whether the key is sure to mean the same stream still, with no need to ask the driver. */
 static inline bool stream_keeps_identity(const Stream *stream)
 {
     return stream->kind == KIND_TRACKED || stream->kind == KIND_OTHER;
 }
 
-/* Another thread's fence may be asking one that has only had an inherited block freed. */
+/* An active stream counts as used even if it has only had an inherited block freed, since another
+ * thread's fence may be asking it. */
 static inline bool stream_was_used(const Stream *stream)
 {
     return stream->touched_at >= stream->began || stream->active.next;
@@ -174,13 +176,14 @@ static inline Epoch stream_marked(const Stream *stream)
 /* The thread's entry for the device, or NULL. */
 Current *thread_current(const Thread *, int device);
 
-/* Makes the stream current, or with NULL none. False if the host is out of memory. */
+/* Makes the stream, which may be NULL, current on the device. False if the host is out of
+ * memory. */
 bool thread_enter(Thread *, int device, Stream *);
 
 /* Records a use of another stream than the thread's last. Arrays that are live now have crossed. */
 void thread_switch(Thread *);
 
-/* Says whether the thread has used the stream since then. It may be NULL. */
+/* Says whether the thread, which may be NULL, may have used the stream since the epoch. */
 bool thread_used(const Thread *, const Stream *, Epoch since);
 
 #endif

@@ -2,7 +2,8 @@
 #include "fences.h"
 #include "routes.h"
 
-/* Past these, the oldest give up their caches. No library says when an external stream is gone. */
+/* Past these counts, the oldest streams give up their caches. External streams need a limit because
+ * no library says when one is gone. */
 enum { MAX_ENDED = 256, MAX_EXTERNAL = 1024 };
 enum { HEIRS_CONSIDERED = 32 };
 
@@ -41,8 +42,9 @@ static bool can_bequeath(const Stream *stream, int device)
     return stream && stream_is_finished(stream) && stream->device == device;
 }
 
-/* A crossed block is reused only as CuPy's pool would, so only by a stream that it takes for the
- * same one. Of those, one whose arrays are all gone has the most to leave. */
+/* Picks the finished stream whose caches a new one inherits, or NULL. Crossed blocks are reused
+ * only as CuPy's pool would, so they pass only to a stream that CuPy takes for the same one. Among
+ * such streams, one whose arrays are all gone has the most to leave. */
 static Stream *predecessor(int device, int64_t key)
 {
     Stream *stream = stream_ended_with(device, key), *same = NULL, *clear = NULL;
@@ -146,7 +148,7 @@ Thread *thread_get(int device)
     if (!thread)
         return NULL;
     thread->serial = thread_serial();
-    if (legacy) /* It may have worked there before it was first seen. */
+    if (legacy) /* The thread may have used it before being seen. */
         stream_touch(legacy, thread);
     thread_switch(this_thread = thread);
     UNLOCKED(on_new_thread());

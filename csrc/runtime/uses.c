@@ -1,7 +1,8 @@
 #include "uses.h"
 #include "core.h"
 
-/* Sizes and strides lie below these, and most floating-point numbers above. */
+/* A word can be a foreign address only in this range. Sizes and strides lie below it, and most
+ * floating-point numbers above. */
 #define LOWEST_FOREIGN (UINT64_C(1) << 32)
 #define HIGHEST_FOREIGN (UINT64_C(1) << 57)
 
@@ -49,7 +50,8 @@ static void let_go_until(BlockQueue *queue, Epoch freed_by)
         let_go_of_first(queue);
 }
 
-/* Lets go of the dropped blocks, or of all the others. For want of host memory it keeps more. */
+/* Lets go of the dropped blocks or, without `dropped`, of all the others. If the host is out of
+ * memory it stops early. */
 static void let_go_of_some(BlockQueue *queue, bool dropped)
 {
     for (size_t left = length_of(queue); left; left--) {

@@ -28,12 +28,13 @@ typedef struct {
     uint64_t capture;
     Epoch began_at;
     BlockQueue used, undecided;
-    BlockQueue transient;  /* undecided too, but made after it began and freed outside it */
-    BlockQueue neighbours; /* Each ends where an array that it points at begins. */
-    BlockQueue live;       /* as it closed, if it could not be read to its end */
-    Vector pool_ids,
-        live_pool_ids; /* uint32_t: the pools that it points into, and those of `live` */
-    Vector foreign;    /* uint64_t: words that could be addresses, though not of the heap */
+    /* undecided blocks that were made after the capture began, and freed outside it */
+    BlockQueue transient;
+    BlockQueue neighbours; /* blocks that end where an array that the graph points at begins */
+    BlockQueue live;       /* the blocks that were live at its close, if the scan was incomplete */
+    /* uint32_t: the pools that the graph points into, and the pools of the `live` blocks */
+    Vector pool_ids, live_pool_ids;
+    Vector foreign; /* uint64_t: words that could be addresses, though not of the heap */
     NodeReader reader;
     bool is_open, is_scanning, is_gone;
     bool is_complete; /* every node of the finished graph has been read */
@@ -43,29 +44,28 @@ typedef struct {
 
 void uses_init(GraphUses *, uint64_t capture);
 
-/* Lists what the new nodes of the stream's capture point at, and lets go of the transient blocks
- * that were freed before. If `decides`, it lets go of the undecided ones too. False if the stream
- * is not in this capture, or as for `nodes_read`. */
+/* Lists the blocks that the capture's new nodes point at, and lets go of the transient blocks that
+ * were freed before the scan. With `decides`, it lets go of such undecided blocks too. Returns
+ * false if the stream is not in this capture, or if the scan was put off. */
 bool uses_scan(GraphUses *, intptr_t stream, bool thorough, bool decides);
 
 /* Claims a block whose free is deferred. Returns false if the host is out of memory. */
 bool uses_claim(GraphUses *, Block *, Claim);
 
-/* Rather than let a request fail. */
+/* Lets go of the transient blocks without a scan, rather than let a request fail. */
 void uses_drop_transient(GraphUses *);
 
-/* Lets go of the dropped blocks that it lists only as neighbours, rather than let a request fail.
- */
+/* Lets go of the dropped blocks that are listed as neighbours, rather than let a request fail. */
 void uses_drop_neighbours(GraphUses *);
 
-/* Unless the last scan saw the whole graph, it holds every block that is undecided or live. False
- * if the host is out of memory. */
+/* Closes the list. Unless the last scan saw the whole graph, every block that is undecided or live
+ * stays listed. Returns false if the host is out of memory. */
 bool uses_close(GraphUses *, bool nothing_added_since_scan);
 
-/* The graph and its launches are gone. */
+/* Lets go of every block, once the graph and its launches are gone. */
 void uses_release(GraphUses *);
 
-/* What it still lists stays held for ever. */
+/* Frees the lists. Any block that is still listed stays held for ever. */
 void uses_destroy(GraphUses *);
 
 #endif
