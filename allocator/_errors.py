@@ -1,8 +1,8 @@
-"""Errors that options ask for. No retry loop for OutOfMemoryError catches them."""
+"""Errors that options turn on. They are not OutOfMemoryErrors, so retry loops miss them."""
 
 
 class CacheLimitError(MemoryError):
-    """With `fail_on_cache_limit_hit`: the request fits only if cached memory is released."""
+    """Raised with `fail_on_cache_limit_hit` when a request fits only if cache is released."""
 
     __module__ = "allocator"
 
@@ -14,7 +14,7 @@ class CacheLimitError(MemoryError):
 
 
 class FragmentationError(MemoryError):
-    """With `max_fragments`: a pool must grow although its free memory is in too many pieces."""
+    """Raised when a pool must grow although it has more than `max_fragments` free pieces."""
 
     __module__ = "allocator"
 
@@ -28,14 +28,19 @@ class FragmentationError(MemoryError):
 
 
 class CorruptionError(RuntimeError):
-    """With `debug`: something wrote outside an array, or to one that had been freed."""
+    """Raised in debug mode when something has written outside an array, or to a freed one.
+
+    `address`, `size`, `pool` and `device` describe the array, and `allocated_at` and `freed_at`
+    name the source lines. `offset` is the position of the first changed byte, counted from the
+    start of the array, and `written` holds up to 16 bytes from there on.
+    """
 
     __module__ = "allocator"
 
     address: int
     size: int
-    offset: int  # of the first byte that changed, from the start of the array
-    written: bytes  # at most the first 16
+    offset: int
+    written: bytes
     allocated_at: str
     freed_at: str | None
     pool: str

@@ -1,4 +1,4 @@
-"""The allocator on Dask's workers. The client needs neither CuPy nor a GPU."""
+"""Installs the allocator on Dask's workers. The Dask client needs neither CuPy nor a GPU."""
 
 import threading
 from typing import Any
@@ -16,7 +16,10 @@ _workers: set[str] = set()
 
 
 class AllocatorPlugin(WorkerPlugin):  # type: ignore[misc]
-    """Calls `allocator.install(**options)` on every worker, also on those that start later."""
+    """Calls `allocator.install(**options)` on every worker, including those that start later.
+
+    Register it with `client.register_plugin(AllocatorPlugin(limit="80%"))`.
+    """
 
     name = "allocator"
 
@@ -42,7 +45,10 @@ class AllocatorPlugin(WorkerPlugin):  # type: ignore[misc]
 
 
 def worker_stats(client: Client, pool: str | None = None) -> dict[str, MemoryStats]:
-    """Each worker's `memory_stats(pool)`, by its address. All zero where it has no such pool."""
+    """Return each worker's `memory_stats(pool)`, by the worker's address.
+
+    The figures are all zero for a worker that has no such pool.
+    """
     stats: dict[str, MemoryStats] = client.run(_stats, pool)
     return stats
 

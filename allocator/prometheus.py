@@ -24,14 +24,15 @@ _COUNTERS = {
     *("skipped_empty_cache", "waits", "wait_seconds"),
 }
 
-# Figures by the values of their labels
+# Maps each tuple of label values to its figures.
 _Series = dict[tuple[str, ...], dict[str, float]]
 
 
 class Collector(registry.Collector):
-    """Register it with `prometheus_client.REGISTRY.register(Collector())`.
+    """Exports each field of `MemoryStats` as a metric, per pool and per device.
 
-    A scrape only copies counters. It makes no CUDA call, and takes no device's lock.
+    Register it with `prometheus_client.REGISTRY.register(Collector())`. A scrape only copies
+    counters. It makes no CUDA call, and takes no device's lock.
     """
 
     def collect(self) -> Iterator[Metric]:
@@ -67,14 +68,15 @@ def _read() -> tuple[_Series, _Series]:
 def _figures(
     whole: _core.PoolCore, parts: tuple[_core.PoolCore, ...], overflow: int
 ) -> dict[str, float]:
-    """Unlike `memory_stats()`, it does not first reap dead graphs, which needs the device."""
+    """Read the figures. Unlike `memory_stats()`, skip reaping graphs, which needs the device."""
     return measured(whole, parts, overflow).as_dict()
 
 
 def _merged(older: dict[str, float], newer: dict[str, float]) -> dict[str, float]:
-    """A closed pool lasts as long as its arrays, and a new pool may have taken its name.
+    """Combine a closed pool that still has arrays with a newer pool of the same name.
 
-    Its counters are left out, or their fall when it goes would be taken for a restart.
+    The closed pool's counters are left out. Otherwise the sum would fall when that pool goes, which
+    Prometheus would take for a restart.
     """
     return newer | {
         name: (max if name.startswith(("peak_", "largest_")) else sum)((value, newer[name]))

@@ -9,7 +9,7 @@ from .cupy_methods import current_device
 
 
 def device_index(device: Any) -> int:
-    """From a number, a `cupy.cuda.Device`, or None for the current one."""
+    """Return the index of a device given as a number, a `cupy.cuda.Device` or None (current)."""
     if device is None:
         return current_device()
     number = getattr(device, "id", device)
@@ -24,7 +24,7 @@ def device_index(device: Any) -> int:
 
 
 def stream_handle(stream: Any) -> int:
-    """From a CuPy stream, another library's stream, or an integer."""
+    """Return the handle of a CuPy stream, another library's stream, or an integer."""
     protocol = getattr(stream, "__cuda_stream__", None)
     if protocol is not None:
         handle = (protocol() if callable(protocol) else protocol)[1]

@@ -1,4 +1,4 @@
-"""Having other libraries allocate from the installed allocator."""
+"""`attach()`, which makes other libraries allocate from the installed allocator."""
 
 from importlib import import_module
 from typing import Protocol, cast
@@ -7,15 +7,15 @@ from .._pools import registry
 from .._pools.pool import Allocator
 from . import installation
 
-# Each library, by the name that imports it, with its module in `_clients`
+# Maps each library's import name to its module in `_clients`.
 CLIENTS = {"torch": "torch", "numba": "numba", "cuda.core": "cuda_core", "rmm": "rmm"}
 
 
 class Client(Protocol):
-    """A module in `_clients`. It is imported after its library, and importing changes nothing."""
+    """A module in `_clients`. It is imported after its library, with no side effects."""
 
     def check(self) -> None:
-        """Raise if it cannot be attached, as when it is too late. It changes nothing."""
+        """Raise if the library cannot be attached, such as when it is too late. Change nothing."""
 
     def attach(self, allocator: Allocator) -> None:
         """Serve the library from this allocator. Each later `install()` calls it again."""
@@ -25,10 +25,11 @@ attached: dict[str, Client] = {}
 
 
 def attach(*names: str) -> None:
-    """Make these libraries allocate from the pools, for the rest of the process.
+    """Make other libraries allocate from the same pools as CuPy, for the rest of the process.
 
-    Call it after `install()`, and before they first use CUDA. If one of them cannot be attached,
-    none is. A library that is attached already is left as it is.
+    The names are "torch", "numba", "cuda.core" and "rmm". Call this after `install()`, and before
+    those libraries first use CUDA. If one of them cannot be attached, none is. A library that is
+    already attached is left as it is.
     """
     require_known(*names)
     installation.installed("attach()")

@@ -23,10 +23,14 @@ _MemoryPool: Any = cupy.cuda.MemoryPool
 
 
 class CachingPool(CuPyPoolMethods, _MemoryPool):  # type: ignore[misc]
-    """A caching allocator that is a `cupy.cuda.MemoryPool`. Making one does not start CUDA.
+    """A caching allocator that can be used wherever a `cupy.cuda.MemoryPool` can.
 
-    `allocator` is where segments come from, such as `cupy.cuda.malloc_managed`. The options are
-    those of `install()`. CuPy's methods cover all its named pools on the current device.
+    `install()` makes one and sets it as CuPy's default. Making one does not start CUDA, unless
+    `managed` or `overflow` is given.
+
+    `allocator` is the function that supplies the pool's memory, such as `cupy.cuda.malloc_managed`.
+    The options are those of `install()`, except `pinned` and `pinned_limit`. Methods such as
+    `used_bytes()` act on the current device, and cover the named pools too.
     """
 
     __module__ = "allocator"
@@ -39,7 +43,8 @@ class CachingPool(CuPyPoolMethods, _MemoryPool):  # type: ignore[misc]
         given, configured = parse_options(options), conf_from_environment()
         take_pinned(configured)
         if allocator is not None:
-            for backing in "expandable", "managed":  # A setting for the process cannot mean this.
+            # `allocator` outranks a kind of memory that the environment sets for the process.
+            for backing in "expandable", "managed":
                 configured.pop(backing, None)
         chosen = configured | over_backing(given)
         self._limit_was_given = "limit" in chosen
@@ -60,7 +65,7 @@ class CachingPool(CuPyPoolMethods, _MemoryPool):  # type: ignore[misc]
             self.__dict__["malloc"] = self._malloc  # so that `pool.malloc` is the C callable itself
 
     def malloc(self, size: int) -> Any:
-        """A `cupy.cuda.MemoryPointer` to `size` bytes, rounded up to a multiple of 512."""
+        """Allocate `size` bytes, rounded up to a multiple of 512, and return a `MemoryPointer`."""
         return self._malloc(size)
 
     def __reduce__(self) -> Any:

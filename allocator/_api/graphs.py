@@ -21,7 +21,11 @@ _MODES = ("global", "thread_local", "relaxed")  # in the order of CUDA's numbers
 
 
 class Graph:
-    """A captured graph, from `capture()`. Its memory is safe until it and its launches are gone."""
+    """A CUDA graph, made by `capture()`.
+
+    The memory that it uses is kept for it until it is closed or dropped, and its launches have
+    finished.
+    """
 
     __module__ = "allocator"
 
@@ -33,28 +37,34 @@ class Graph:
         self._unusable = "the graph is still being captured"
 
     def launch(self, stream: Any = None) -> None:
-        """Queue it on a stream, by default the current one."""
+        """Launch the graph on `stream`, by default the current one, without waiting for it."""
         self._require_ready().launch(stream)
 
     def upload(self, stream: Any = None) -> None:
+        """Upload the graph to the device without running it, by default on the current stream."""
         self._require_ready().upload(stream)
 
     def debug_dot_str(self, flags: int = 0) -> str:
+        """Describe the graph in Graphviz's DOT language. This needs CuPy 14 or later.
+
+        `flags` is a combination of CUDA's `cudaGraphDebugDotFlags`.
+        """
         graph = self._require_ready()
         if not hasattr(graph, "debug_dot_str"):
             raise NotImplementedError("debug_dot_str() needs CuPy 14 or later")
         return str(graph.debug_dot_str(flags))
 
     def keep(self, *objects: object) -> None:
-        """Keep objects alive until the graph and its launches are gone.
+        """Keep objects alive until the graph is gone and its launches have finished.
 
-        It is needed only for an array that no node points at, such as one whose address is stored
-        in device memory. If one of them refers back to the graph, only `close()` ends that.
+        This is needed only for an array that no node points at, such as one whose address is stored
+        in device memory. If a kept object refers back to the graph, the graph lives until `close()`
+        is called.
         """
         self._require_capture().keep(*objects)
 
     def close(self) -> None:
-        """Destroy it. Its memory comes back when its last launch has finished."""
+        """Destroy the graph. Its memory can be reused once its last launch has finished."""
         if self._graph is None and self._capture is not None:
             raise RuntimeError(self._unusable)
         self._destroy("the graph is closed")
@@ -90,11 +100,16 @@ class Graph:
 def capture(
     stream: Any = None, pool: str | Pool | None = None, mode: int | str | None = None
 ) -> AbstractContextManager[Graph]:
-    """Capture the work of a `with` block as a CUDA graph.
+    """Capture the GPU work of a `with` block as a CUDA graph, and yield the `Graph`.
 
-    `stream` is current inside; by default it is a new non-blocking one. Graphs captured into the
-    same `pool` share their temporaries, so each one's outputs last until the pool's next launch.
-    `mode` is "relaxed" (the default), "thread_local", "global", or CuPy's constant for one.
+    `stream` is the stream to capture, and is current inside the block. By default it is a new
+    non-blocking stream.
+
+    `pool` is a `Pool` or a name for one, and serves the block's allocations. Graphs that are
+    captured into the same pool share their memory, so a graph's outputs are valid only until the
+    next launch of any of them.
+
+    `mode` is "relaxed" (the default), "thread_local", "global", or CuPy's constant for one of them.
     """
     installed("capture()")
     if stream is not None and not hasattr(stream, "begin_capture"):
@@ -123,7 +138,8 @@ def _capturing(stream: Any, pool: Pool | None, mode: int) -> Iterator[Graph]:
         streams.device_of(stream).index, stream.ptr or streams.default_stream()
     )
     with stream, pool or nullcontext(), in_torch:
-        someone_elses = capture_on(key_of(stream.ptr))  # which makes beginning fail, and must go on
+        # If the stream is already capturing, `begin_capture` fails, and that capture must go on.
+        someone_elses = capture_on(key_of(stream.ptr))
         graph = None
         try:
             with graphs.following(follows):
@@ -144,7 +160,7 @@ def _capturing(stream: Any, pool: Pool | None, mode: int) -> Iterator[Graph]:
 
 
 def _new_stream() -> tuple[Any, int]:
-    """Return it with the key of the stream that it is to follow."""
+    """Return a new stream, and the key of the current stream, whose work it is to follow."""
     place = streams.report_current()
     with get_device(place.device).locked():
         return cupy.cuda.Stream(non_blocking=True), place.stream

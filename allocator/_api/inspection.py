@@ -22,16 +22,20 @@ _MAX_ENTRIES = 1_000_000_000
 
 
 def memory_stats(pool: str | Pool | None = None, device: object = None) -> stats.MemoryStats:
-    """One pool's figures, or with no pool those of all together.
+    """Return the `MemoryStats` of one pool, or by default of all pools together.
 
-    By default, the current device's. `device="host"` is the pinned pool.
+    `pool` is a `Pool` or its name. `device` is a number or a `cupy.cuda.Device`, by default the
+    current one, or "host" for pinned host memory.
     """
     allocator, state = existing_pool(pool, "memory_stats()")
     return stats.stats_of(allocator, _device_or_host(device), state)
 
 
 def memory_summary(device: object = None) -> str:
-    """A table of every pool on the current device or `device`, and of the pinned pool if used."""
+    """Return a printable table of the statistics of each pool on `device`.
+
+    The default is the current device. Pinned host memory is shown too, if any has been used.
+    """
     allocator = installed("memory_summary()")
     has_pinned = bool(allocator.pinned and allocator.pinned.core.served)
     indices = dict.fromkeys([_device_or_host(device), *[HOST] * has_pinned])
@@ -39,7 +43,10 @@ def memory_summary(device: object = None) -> str:
 
 
 def reset_peak_memory_stats(pool: str | Pool | None = None, device: object = None) -> None:
-    """Start the peaks again from the present figures: one pool's, or all of them."""
+    """Reset the peaks in `memory_stats()` to the current values.
+
+    It acts on one pool, or by default on all. The arguments are those of `memory_stats()`.
+    """
     allocator, only = existing_pool(pool, "reset_peak_memory_stats()")
     if (index := _device_or_host(device)) == HOST:
         peaks.restart_window(stats.up_to_date_host(allocator, only).core, reset_peaks=True)
@@ -56,9 +63,13 @@ def _device_or_host(device: object) -> int:
 def track(
     device: object = None, *, pool: str | Pool | None = None, this_thread: bool = False
 ) -> peaks.Usage:
-    """A context that gives `peak_bytes`, `net_bytes`, `allocations` and `holders()`. It nests.
+    """Return a context manager that measures the memory allocated inside a `with` block.
 
-    It counts all pools or one, and all threads or only the one that enters it.
+    The object that it yields has `peak_bytes`, `net_bytes`, `allocations` and `holders()`. Such
+    blocks can be nested.
+
+    By default it counts all pools and all threads on the current device. With `pool` it counts only
+    that pool, and with `this_thread=True` only the thread that enters the block.
     """
     if this_thread not in (True, False):
         raise TypeError(f"this_thread must be True or False, not {this_thread!r}")
@@ -74,16 +85,22 @@ def holders(
     top: int | None = 10,
     ignore: Ignore = (),
 ) -> Holders:
-    """The source lines that hold the most memory, "now" or at the "peak". It needs history.
+    """Return the source lines that hold the most memory, as `Holder` rows that print as a table.
 
-    `ignore` names functions, files or packages whose memory is charged to their callers.
+    Call `record_history()` before the work. `at` is "now" or "peak". `top` is the most rows to
+    return, or None for all. `ignore` names functions, files or packages whose memory is charged to
+    their callers. By default it covers all pools on the current device.
     """
     allocator, state = existing_pool(pool, "holders()")
     return Scope(allocator, device_index(device), state).holders(at, top, ignore)
 
 
 def label(name: str) -> Label:
-    """A context or a decorator that names a phase of the program, in history and in the report."""
+    """Name a phase of the program, as a context manager or a decorator.
+
+    The name is shown with that phase's allocations in `holders()`, snapshots and the report. It
+    applies to the thread that enters it.
+    """
     if not isinstance(name, str):
         raise TypeError(f"a label must be a string, as in label('load'), not {name!r}")
     if not name:
@@ -92,7 +109,10 @@ def label(name: str) -> Label:
 
 
 def layout_key(device: object = None) -> str:
-    """A digest of where every block is, on all devices or one. The same calls give the same key."""
+    """Return a digest of where every block lies, on one device or by default on all.
+
+    The same sequence of calls gives the same key, so it shows whether two runs allocate alike.
+    """
     indices = sorted(devices) if device is None else [device_index(device)]
     return snapshot.layout_digest(installed("layout_key()"), indices)
 
@@ -100,9 +120,10 @@ def layout_key(device: object = None) -> str:
 def record_history(
     enabled: bool = True, *, max_entries: int = 100_000, max_frames: int = 32
 ) -> None:
-    """Keep the last `max_entries` events, with Python stacks, for snapshots. Each call starts anew.
+    """Record allocations and frees, for `holders()`, snapshots and the report.
 
-    `record_history(False)` switches it off and drops the events.
+    The last `max_entries` events are kept, with up to `max_frames` frames of each Python stack.
+    Each call drops the events recorded so far. `record_history(False)` stops recording.
     """
     if enabled not in (True, False, None):
         raise TypeError(f"enabled must be True or False, not {enabled!r}")
@@ -117,12 +138,16 @@ def _require_between(name: str, value: object, least: int, most: int) -> None:
 
 
 def memory_snapshot() -> dict[str, Any]:
-    """Every segment and block, and the history, in PyTorch's snapshot format."""
+    """Return every segment and block, and any recorded history, in PyTorch's snapshot format."""
     return snapshot.take_snapshot(installed("memory_snapshot()"))
 
 
 def dump_snapshot(path: str | os.PathLike[str]) -> None:
-    """Write `memory_snapshot()` atomically as .json, .pickle or .pkl, or its report as .html."""
+    """Write `memory_snapshot()` to a file, in the format that the file's suffix names.
+
+    The suffixes .json, .pickle and .pkl give the snapshot itself, and .html gives a report to open
+    in a browser. An existing file is replaced only once the new one is complete.
+    """
     taken = snapshot.take_snapshot(installed("dump_snapshot()"))
     if os.fspath(path).lower().endswith((".html", ".htm")):
         from .._inspect.report import write_report

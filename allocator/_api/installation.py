@@ -30,7 +30,7 @@ class _Installation:
     warned: bool = False
 
 
-# Told of each newly installed allocator
+# Each of these is called with every newly installed allocator.
 listeners: list[Callable[[Allocator], None]] = []
 
 _current: _Installation | None = None
@@ -40,13 +40,32 @@ _launcher_options: dict[str, Any] | None = None
 
 
 def install(*, allocator: RawAllocator | None = None, **options: object) -> "CachingPool":
-    """Make a `CachingPool` the allocator of this process, and return it. It does not start CUDA.
+    """Make a new `CachingPool` CuPy's allocator for the whole process, and return it.
 
-    Options: `limit`, `max_cache`, `reserve`, `release_before_grow`, `share_streams`, `expandable`,
-    `managed`, `overflow`, `debug`, `fail_on_cache_limit_hit`, `max_fragments` and `max_wait`. With
-    no `limit`, the old pool's limits carry over. It serves CuPy's pinned host memory too, up to
-    `pinned_limit`, unless `pinned=False` or the program has set a pinned allocator of its own.
-    Calling it again returns the same pool, and raises if the options conflict.
+    Calling it again returns the same pool, and raises `ValueError` if the options conflict. It does
+    not start CUDA, unless `managed` or `overflow` is given.
+
+    A size is a number of bytes or text such as "2GiB". A size on the device may also be a share of
+    it, such as 0.8 or "80%". Options that are not given here are read from CUPY_ALLOCATOR_CONF.
+
+    limit: The most memory to hold on each device. By default the old pool's limit carries over.
+    max_cache: The most idle memory to keep. By default there is no maximum.
+    reserve: Memory that the pool takes from the driver up front and keeps. The default is 0.
+    expandable: Use pages that can be remapped, which reduces fragmentation. Off by default.
+    overflow: Host memory for requests that do not fit on the device. The default is 0.
+    managed: Use CUDA managed memory. Off by default.
+    max_wait: Seconds that a request may wait for its own stream. The default is 0.25.
+    release_before_grow: Give back idle memory rather than grow to a new peak. On by default.
+    share_streams: Let streams borrow each other's cache. On by default.
+    fail_on_cache_limit_hit: Raise `CacheLimitError` if a request fits only by releasing cache. Off
+        by default.
+    max_fragments: Raise `FragmentationError` if a pool with more free pieces than this must grow.
+        By default there is no maximum.
+    pinned: Serve pinned host memory too, unless the program has set a pinned allocator of its own.
+        On by default.
+    pinned_limit: The most pinned host memory to hold. By default there is no limit.
+    debug: Detect writes outside arrays and to freed ones; see `verify()`. Off by default.
+    allocator: A function that supplies the pool's memory, as for `cupy.cuda.MemoryPool`.
     """
     from .caching_pool import CachingPool
 
@@ -132,7 +151,7 @@ def uninstall() -> None:
 
 
 def is_installed() -> bool:
-    """Whether it is CuPy's allocator now. False if other code has since set another."""
+    """Return whether this is CuPy's allocator now. It is not if other code has set another."""
     current = _current
     return current is not None and bool(defaults.global_malloc() == current.pool.malloc)
 
@@ -143,7 +162,7 @@ def installed_or_none() -> Allocator | None:
 
 
 def last_installed() -> Allocator:
-    """For the launcher's summary, should the program have uninstalled it."""
+    """Return the allocator that was installed last, even if it has been uninstalled since."""
     return _latest[0]
 
 

@@ -19,8 +19,9 @@ from .named_pools import Pool, existing_pool
 def empty_cache() -> None:
     """Give idle memory back to the driver, on every device in use and in the pinned pool.
 
-    Inside a `mempool` context it does nothing, and nor does it on a device where a capture is open.
-    It leaves alone the pools that other contexts have open, and what graphs hold.
+    It may wait for the devices. It does nothing inside a `mempool` context, and skips any device
+    where a capture is open. It leaves alone what graphs hold, and pools whose context is open
+    elsewhere.
     """
     allocator = installed_or_none()
     for each in [allocator] if allocator else [a for a in registry.allocators() if a.closed]:
@@ -30,10 +31,11 @@ def empty_cache() -> None:
 
 
 def available_bytes(pool: str | Pool | None = None, device: object = None) -> int:
-    """The largest array that would fit now, counting all that running out of memory would free.
+    """Return the size in bytes of the largest array that could be allocated now.
 
-    By default, in the pool that serves the caller, on the current device. It runs the garbage
-    collector, but releases nothing and waits for nothing. `overflow` is not counted.
+    This includes the memory that would be recovered before a request failed, but not `overflow`. By
+    default it answers for the pool that serves the caller, on the current device. It runs the
+    garbage collector, but releases nothing and waits for nothing.
     """
     allocator, state = existing_pool(pool, "available_bytes()")
     index = device_index(device)
@@ -43,7 +45,8 @@ def available_bytes(pool: str | Pool | None = None, device: object = None) -> in
 def verify() -> None:
     """Wait for the devices, and raise `CorruptionError` if debug mode finds any damage.
 
-    On a device where a capture is open it does not wait, and checks what has been written so far.
+    It needs `install(debug=True)`. On a device where a capture is open it does not wait, and checks
+    what has been written so far.
     """
     if not deferred.quarantine:
         raise RuntimeError("verify() needs debug mode: call install(debug=True) first")
@@ -53,10 +56,11 @@ def verify() -> None:
 
 
 def record_stream(array: Any, stream: object) -> None:
-    """Keep an array's memory from reuse until the work queued on `stream` at its free is done.
+    """Declare that `stream` uses `array`, so that the array can safely be dropped at any time.
 
-    `stream` is CuPy's, another library's, or an integer handle, which must stay valid until the
-    array is freed. Memory that is not from a `CachingPool` is ignored.
+    Once the array is freed, its memory is not reused until `stream` has finished the work that was
+    queued by then. `stream` is a CuPy stream, another library's, or an integer handle, which must
+    stay valid until the array is freed. Memory that is not from a `CachingPool` is ignored.
     """
     # Reading `ptr` the usual way would count as a use of the stream by every live array.
     is_cupys = isinstance(stream, cupy.cuda.Stream | cupy.cuda.ExternalStream)
@@ -78,7 +82,7 @@ def record_stream(array: Any, stream: object) -> None:
 
 
 def _address_of(array: Any) -> int:
-    """0 if it is not on a device."""
+    """Return the device address of an array or a memory object, or 0 if it is not on a device."""
     if isinstance(array, cupy.cuda.BaseMemory):
         return int(array.ptr)
     if getattr(array, "is_cuda", False):  # A tensor that needs a gradient has no array interface.
@@ -91,7 +95,7 @@ def _address_of(array: Any) -> int:
 
 
 class CallbackHandle:
-    """What `on_oom()` returns."""
+    """The registration of a callback, as returned by `on_oom()`."""
 
     __module__ = "allocator"
 
@@ -99,14 +103,18 @@ class CallbackHandle:
         self._callbacks = callbacks
 
     def remove(self) -> None:
+        """Unregister the callback. Calling this again does nothing."""
         self._callbacks.pop(self, None)
 
 
 def on_oom(callback: Callable[[], object], *, pool: str | Pool | None = None) -> CallbackHandle:
-    """Call `callback()` before failing for lack of memory, and retry.
+    """Register a function that may free memory before a request fails for lack of it.
 
-    It is called once, and again for as long as it frees memory, ours or the device's. With
-    `pool`, it is called only where freeing memory of that pool could help.
+    `callback` takes no arguments. After it returns, the request is retried. It is called again for
+    as long as it frees memory, whether this allocator's or another library's. With `pool`, it is
+    called only if freeing memory in that pool could help. It is never called inside a capture.
+
+    Returns a handle whose `remove()` unregisters the callback.
     """
     if not callable(callback):
         raise TypeError(f"callback must be callable with no arguments, not {callback!r}")

@@ -19,15 +19,17 @@ from .arguments import device_index
 from .cupy_methods import CuPyPoolMethods
 from .installation import installed, installed_or_none, warn_if_displaced
 
-# Entered around a pause, a resume and the taking of a reserve, which no MemoryHook hears of
+# These contexts are entered around a pause, a resume and the taking of a reserve, since no
+# MemoryHook is called for those.
 observers: list[Callable[[], AbstractContextManager[None]]] = []
 
 
 class Pool(CuPyPoolMethods):
-    """A named pool, from `mempool()`. It serves whichever device is current.
+    """A named pool, from `mempool()`. It allocates on whichever device is current.
 
-    As a context or a decorator, it serves the thread that entered it and the tasks started inside.
-    It can be entered any number of times, by any number of threads.
+    Use it as a context manager or a decorator. It then serves the thread that entered it, and the
+    asyncio tasks started inside. It can be entered any number of times, by any number of threads.
+    It also has the methods of `cupy.cuda.MemoryPool`, which cover only this pool.
     """
 
     __module__ = "allocator"
@@ -41,18 +43,24 @@ class Pool(CuPyPoolMethods):
 
     @property
     def name(self) -> str:
+        """The name that was given to `mempool()`."""
         return self._state.name
 
     @property
     def closed(self) -> bool:
+        """Whether the pool has been closed."""
         return self._state.closed
 
     def stats(self, device: object = None) -> MemoryStats:
+        """Return the pool's `MemoryStats` on `device`, by default the current one."""
         self._state.require_open()
         return stats_of(self._allocator, device_index(device), self._state)
 
     def trim(self) -> None:
-        """Give back its idle memory on every device, except where a capture is open."""
+        """Give the pool's idle memory back to the driver, on every device.
+
+        It may wait for the devices, and skips any where a capture is open.
+        """
         self._state.require_open()
         for state in filter(None, (self._state, self._state.overflow)):
             for pool in self._allocator.parts_of(state):
@@ -60,13 +68,15 @@ class Pool(CuPyPoolMethods):
 
     @property
     def is_paused(self) -> bool:
+        """Whether the pool is paused. See `pause()`."""
         return self._state.is_paused
 
     def pause(self, keep: bool = True) -> None:
-        """Wait for the device, and give back all its memory, keeping the addresses.
+        """Wait for the device, and give back all of the pool's memory, but keep its addresses.
 
-        It needs `expandable=True`. With `keep`, live arrays are first copied to the host; without,
-        their contents are lost. Nothing may use its arrays until `resume()`.
+        The pool needs `expandable=True`. Live arrays are first copied to the host, unless
+        `keep=False`, in which case their contents are lost. Nothing may use the pool or its arrays
+        until `resume()`.
         """
         if keep not in (True, False):
             raise TypeError(f"keep must be True or False, not {keep!r}")
@@ -75,9 +85,10 @@ class Pool(CuPyPoolMethods):
             pausing.pause(self._allocator, self._state, keep)
 
     def resume(self) -> None:
-        """Map its memory again, so that its arrays and graphs work as before.
+        """Restore a paused pool's memory, so that its arrays and graphs work as before.
 
-        If there is no room it raises `OutOfMemoryError`, and the pool stays paused and whole.
+        If there is no room it raises `OutOfMemoryError`. The pool then stays paused, and loses
+        nothing.
         """
         with _observed(), cupys_errors(), self._minding_red_zones(pause=False):
             pausing.resume(self._allocator, self._state)
@@ -90,9 +101,10 @@ class Pool(CuPyPoolMethods):
         return layer.pausing(self._state, pause)
 
     def close(self) -> None:
-        """Free its name and its idle memory. Its live arrays stay valid.
+        """Close the pool, which frees its name and its idle memory. Live arrays stay valid.
 
-        It waits for nothing, so on a busy device the memory goes back later, or to another pool.
+        It does not wait, so on a busy device the memory goes back to the driver later, or to
+        another pool. The default pool cannot be closed, nor can one whose context is open.
         """
         state = self._state
         if state is self._allocator.default:
@@ -134,10 +146,14 @@ class Pool(CuPyPoolMethods):
 
 
 def mempool(name: str, **options: object) -> Pool:
-    """Get or create the pool of that name. It takes the options of `install()`.
+    """Return the `Pool` with this name, and create it if there is none.
 
-    Its `limit` and `max_cache` are its own, and the overall ones bind it too. Its `reserve` is
-    taken at once on the current device, and on any other at its first use there.
+    It takes the options of `install()`, except `allocator`, `debug`, `pinned` and `pinned_limit`.
+    If the pool exists with other values for them, it raises `ValueError`.
+
+    A pool has its own `limit`, `max_cache` and `reserve`, and inherits the other options. The
+    overall `limit` and `max_cache` apply to it as well. Its `reserve` is taken at once on the
+    current device, and on any other device when the pool is first used there.
     """
     allocator = installed("mempool()")
     if not isinstance(name, str):
@@ -156,7 +172,7 @@ def mempool(name: str, **options: object) -> Pool:
 
 
 def pools() -> dict[str, Pool]:
-    """The open named pools, by name."""
+    """Return the named pools that have not been closed, by name."""
     allocator = installed_or_none()
     if allocator is None:
         return {}
@@ -164,7 +180,7 @@ def pools() -> dict[str, Pool]:
 
 
 def existing_pool(pool: object, caller: str) -> tuple[Allocator, PoolState | None]:
-    """From a `pool=` argument, in which None stands for all the pools."""
+    """Resolve a `pool=` argument to its allocator and state. None stands for all the pools."""
     if pool is None:
         return installed(caller), None
     if isinstance(pool, Pool):

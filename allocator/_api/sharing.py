@@ -6,9 +6,10 @@ from .._sharing import handle
 
 
 def share(array: Any) -> handle.SharedArray:
-    """Return a picklable handle, whose `open()` gives the same memory in another process.
+    """Return a picklable handle, whose `open()` gives another process an array on the same memory.
 
-    It copies nothing and waits for nothing. The array may be dropped at once: its block is held, in
-    `shared_bytes`, until every handle and opened array is gone or their process has ended.
+    It copies nothing and does not wait for the device. You may drop `array` at once. Its memory is
+    held, and counted in `shared_bytes`, until every handle and opened array has been dropped or its
+    process has ended. The other process must belong to the same user on the same machine.
     """
     return handle.share(array)

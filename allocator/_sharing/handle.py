@@ -22,11 +22,11 @@ class _View(NamedTuple):
 
 
 class SharedArray:
-    """A picklable handle on an array's memory. It holds the memory for as long as it lives."""
+    """A picklable handle on an array's memory, from `share()`. It keeps the memory allocated."""
 
     def __init__(self, view: _View, owner_name: str, key: bytes) -> None:
         self._view, self._owner, self._key = view, owner_name, key
-        # It is None for an array with no elements, and an error says why there is no hold.
+        # This is None for an empty array. If there is no hold, it is the error for `open()`.
         self._hold: Export | Claim | tuple[type[Exception], str] | None = None
         _handles[id(self)] = self
 
@@ -58,7 +58,7 @@ class SharedArray:
         return cupy.ndarray(view.shape, view.dtype, pointer, view.strides)
 
     def close(self) -> None:
-        """Let go of the array, and make every pickle of it that has not been received let go too.
+        """Release this handle's hold on the array, and that of every pickle not yet unpickled.
 
         Other handles and opened arrays stay valid.
         """
@@ -70,7 +70,8 @@ class SharedArray:
                 hold.ask("withdraw")
 
     def _issue_ticket(self) -> bytes:
-        """A queue pickles on a thread of its own, so a failure is left for `open()` to report."""
+        """Return a ticket for a pickle, or b"" on failure. A queue pickles on a thread of its own,
+        so the failure is left for `open()` to report."""
         if isinstance(hold := self._hold, Export):
             return owner.issue(hold)
         with suppress(RuntimeError):

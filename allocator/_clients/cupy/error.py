@@ -1,4 +1,4 @@
-"""The out-of-memory error. It is apart from the others because defining it imports CuPy."""
+"""The out-of-memory error. It has a module of its own because defining it imports CuPy."""
 
 from typing import Any
 
@@ -10,7 +10,13 @@ _CuPyError: Any = cupy.cuda.memory.OutOfMemoryError
 
 
 class OutOfMemoryError(_CuPyError):  # type: ignore[misc]
-    """CuPy's error, with why each source could not serve the request and what would help."""
+    """Raised when a request cannot be served. It is a subclass of CuPy's `OutOfMemoryError`.
+
+    `reasons` says why each source of memory could not serve the request, and `advice` lists what
+    would help. With `record_history()` on, `holders` lists the lines that hold the most memory.
+    Other attributes, such as `requested_bytes`, `pool` and `device`, describe the request and the
+    state of memory when it failed.
+    """
 
     __module__ = "allocator"
 
