@@ -1,4 +1,4 @@
-"""Python imports the compiled extension of this name in preference, if there is one."""
+"""Explains a missing C extension. Where the extension is built, Python imports that instead."""
 
 import os
 

@@ -93,13 +93,13 @@ class PoolCore:
     def reserve(self) -> int: ...
     @property
     def paused(self) -> bool:
-        """If so, its other figures say that it holds nothing."""
+        """Whether the pool is paused. If so, its other figures say that it holds nothing."""
     @property
     def paused_bytes(self) -> int: ...
     def set_reserve(self, address: int, size: int, /) -> None: ...
     def set_paused(self, paused: bool, /) -> None: ...
     def changes(self, size: int, /) -> tuple[bool, bool]:
-        """Whether the size would be new, and whether the peak would."""
+        """Return whether a request of this size would be a new size, and whether a new peak."""
 
     def note_change(self) -> None: ...
     def limit_waste(self, least: int, ratio: int, most: int, room: int, /) -> None: ...
@@ -118,7 +118,7 @@ class Arena:
     def retired(self) -> bool: ...
     @property
     def is_new(self) -> bool:
-        """Whether it is a stream's, and has yet to serve a large request."""
+        """Whether this is a stream's arena that has not yet served a large request."""
     def take(
         self,
         size: int,
@@ -134,7 +134,7 @@ class Arena:
     ) -> Block | None: ...
     def retire_into(self, heir: Arena, /) -> None: ...
     def free_blocks(self) -> list[tuple[int, int, int]]:
-        """The address and size of each, and when it was freed."""
+        """Return the address and size of each free block, and the epoch at which it was freed."""
     def give(self, address: int, size: int, taker: Arena, /) -> bool: ...
     def credit(self, size: int, /) -> int: ...
     def has_passed(self, born: int, freed_at: int, /) -> bool: ...
@@ -193,7 +193,8 @@ class Block:
     @property
     def address(self) -> int: ...
     def lend(self) -> Block:
-        """From now on dropping it does not free it, so an interrupted free cannot come early."""
+        """Stop this handle from freeing the block when it is dropped, and return it. An interrupted
+        free then cannot release the block early."""
     def record_use(self, place: _Place, /) -> None: ...
     def hold(self, place: _Place, may_ask: bool, /) -> None:
         """Keep a deferred block from reuse until the stream's work so far is done."""
@@ -230,7 +231,7 @@ class Routes:
     @property
     def count(self) -> int: ...
     def set_open(self, core: PoolCore, open: bool, forget: bool = False, /) -> None:
-        """Only while it is open on the core's device does the fast path serve requests there."""
+        """Open or close the fast path for this pool on the core's device."""
     def arena(self, core: PoolCore, place: _Place, after_graphs: bool = False, /) -> Arena: ...
     def route_capture(self, arena: Arena, routed: bool, /) -> None: ...
 
@@ -245,11 +246,11 @@ class Scope:
     def thread(self) -> int: ...
     def close(self) -> None: ...
     def step_out(self) -> Scope | None:
-        """The next scope out. If that one is closed, later walks skip it."""
+        """Return the enclosing scope. If that one is closed, later walks skip it."""
 
 @final
 class Lock:
-    """Recursive."""
+    """A recursive lock."""
 
     @property
     def depth(self) -> int:
@@ -257,7 +258,8 @@ class Lock:
     def __enter__(self) -> None: ...
     def __exit__(self, *error: object) -> None: ...
     def run_if_free(self, step: Callable[[], _T], seconds: float, /) -> _T | None:
-        """None if the caller holds it already, or another thread does for that long."""
+        """Run `step` under the lock, and return its result. Return None instead if the caller
+        already holds the lock, or cannot get it within `seconds`."""
 
 @final
 class Guard:
@@ -284,7 +286,7 @@ def notify(device: int, /) -> None:
     """Have the event handler run: now if this thread may call CUDA, else on the main thread."""
 
 def run_and_settle(step: Callable[[], object], settle: Callable[[], object], /) -> None:
-    """However the step ends, it calls `settle` until Ctrl-C lets that finish."""
+    """Call `step`, and then `settle` however that ended. Retry `settle` if Ctrl-C interrupts it."""
 
 def replace_attribute(kind: type, name: str, value: object, /) -> None: ...
 def instances(kind: type, /) -> list[Any]: ...
@@ -292,17 +294,19 @@ def go_dormant() -> None: ...
 def bind_driver(check: Callable[[int], None], entry_points: bytes, /) -> None: ...
 def capture_on(key: int, /) -> int: ...
 def fence(scope: int, own: _Place, /) -> int:
-    """The place's device must be current. Returns what it found there."""
+    """Run a fence, and return the FOUND_ flags for the place's device, which must be current."""
 
 def list_streams(since: int, /) -> _Rows:
-    """The device and key of each, and whether work that it got since then may be unfinished."""
+    """Return the device and key of each tracked or legacy stream, and whether work that was queued
+    on it since that epoch may be unfinished."""
 
 def unfinished_streams(epoch: int, /) -> _Rows:
-    """Each stream's device and key, and how many marks and holds it has."""
+    """Return the device, key, and numbers of marks and holds of each active stream that is not
+    known to have finished its work up to that epoch."""
 
 def any_stream_captures(device: int, /) -> bool: ...
 def ban_fences(device: int, /) -> object:
-    """The ban lasts as long as the result."""
+    """Keep fences from asking the device's streams for as long as the returned object lives."""
 
 def note_sync(device: int, epoch: int, /) -> None: ...
 def track_stream(
@@ -313,53 +317,55 @@ def end_stream(key: int, /) -> bool: ...
 def name_stream(device: int, key: int, /) -> None: ...
 def leave_external_streams() -> None: ...
 def current_streams(thread: int, /) -> list[tuple[int, int]] | None:
-    """Each device with its stream's key. None if the thread has ended, or was never seen."""
+    """Return each device with the key of the thread's current stream there, or None if the thread
+    has ended or was never seen."""
 
 def threads_alive() -> int:
-    """How many other threads have allocated or used a stream."""
+    """Return how many other live threads have allocated or used a stream."""
 
 def forget_streams() -> None: ...
 def thread_serial() -> int: ...
 def tick() -> int: ...
 def set_capture_open(place: _Place, open: bool, /) -> None: ...
 def open_captures() -> list[tuple[int, int]]:
-    """Each with a thread on which it is open."""
+    """Return a (capture, thread) pair for each thread on which a capture is open."""
 
 def scan_on_free(capture: int, /) -> None: ...
 def capture_nothing() -> int:
     """Make an empty capture, and return its key, or 0 if that failed."""
 
 def watch_graph(stream: int, /) -> None:
-    """Have `collect_gone_graphs` tell when the graph being captured, its copies and its launches
+    """Have `collect_gone_graphs` report when the graph being captured, its copies and its launches
     are gone."""
 
 def collect_gone_graphs(captures: set[int], /) -> None: ...
 def next_deferred_free() -> tuple[Block, int, _Place, int, int, list[tuple[_Place, object]]] | None:
-    """The block, the capture that made it, where and by which thread it was freed, whether that
-    thread has moved on since, and its uses."""
+    """Pop a deferred free. Return the block, the capture that allocated it, the place and thread of
+    the free, whether that thread has left it to others, and the block's recorded uses."""
 
 def record_use_at(address: int, place: _Place, keeper: object, /) -> None:
-    """Of the allocated block that holds the address, if there is one."""
+    """Record a stream's use of the allocated block that contains the address, if there is one."""
 
 def set_guard(block: Block, guard: object, /) -> bool:
-    """From now on its address is that after a red zone. Says whether it is a graph's memory."""
+    """Attach a debug guard to the block, whose `address` then skips the first red zone. Return
+    whether the block lies in a graph's memory."""
 
 def users_of(block: Block, /) -> tuple[bool, bool, list[tuple[int, int]]]:
-    """Of a deferred block: whether a graph or a recorded stream holds it, whether an unseen stream
-    may use it, and the device and key of each stream that it has yet to pass."""
+    """Return whether a graph or a recorded stream holds this deferred block, whether an unseen
+    stream may use it, and the device and key of each stream that it has yet to pass."""
 
 def fail_at_exit() -> None: ...
 def net_freed() -> int:
-    """The bytes that the calling thread has freed, less those that it has allocated."""
+    """Return the bytes that the calling thread has freed, less those that it has allocated."""
 
 def pool_id_at(address: int, /) -> int:
-    """Of the allocated block that holds the address, or 0."""
+    """Return the pool id of the allocated block that contains the address, or else 0."""
 
 def describe_block(
     address: int, segment_address: int, current: _Place, /
 ) -> tuple[int, int, int, list[tuple[int, int]]]:
-    """An allocated block's pool id and size, an event after its own stream's work or 0, and the
-    device and key of each other stream that is known to use it."""
+    """Return an allocated block's pool id and size, an event that follows its own stream's work (or
+    0), and the device and key of each other stream that is known to use it."""
 
 def find_room(
     core: PoolCore, size: int, large: bool, effort: int, admitted: _Filter, /
@@ -372,7 +378,7 @@ def all_extents(
     core: PoolCore, admitted: _Filter = ..., /
 ) -> list[tuple[Segment | Page, int, int, int, int]]: ...
 def contents(extent: Segment | Page, /) -> list[tuple[int, int]]:
-    """The address and size of each stretch that may yet be read."""
+    """Return the address and size of each range in the extent whose contents may still be read."""
 
 def measure(whole: PoolCore, parts: tuple[PoolCore, ...], /) -> dict[str, int]: ...
 def dump(
@@ -397,10 +403,10 @@ def take_freed() -> list[int]:
 
 def begin_period() -> int: ...
 def open_tally(core: PoolCore, /) -> object:
-    """It counts the calling thread's allocations for as long as it lives."""
+    """Return a tally, which counts the calling thread's allocations for as long as it lives."""
 
 def read_tally(tally: object, /) -> tuple[int, int, int]:
-    """The peak, the bytes still allocated, and the number of allocations."""
+    """Return the tally's peak, its bytes still allocated, and its number of allocations."""
 
 def bind_cupy(
     description: tuple[object, ...],
@@ -419,7 +425,7 @@ def as_method(function: Callable[..., Any], /) -> Any: ...
 def is_kept_beside(wanted: object, neighbour: object, /) -> bool: ...
 def cupy_place() -> _Place: ...
 def allocate_block(pool: Routes, size: int, place: _Place, /) -> Block | None:
-    """From the pool that stands in for this one in the caller's context."""
+    """Allocate from `pool`, or from the pool that replaces it in the caller's context."""
 
 def free_block(block: Block, place: _Place, /) -> None: ...
 def expect_hooks(observed: bool = ..., /) -> None: ...

@@ -12,7 +12,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def decorate(
     function: Function, context: AbstractContextManager[object], kind: str, usage: str
 ) -> Function:
-    """Unlike `ContextDecorator`, it covers a coroutine's body, and refuses a generator."""
+    """Wrap a function so that it runs inside `context`. Unlike `ContextDecorator`, this covers a
+    coroutine's body, and refuses a generator."""
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError(
             f"a {kind} cannot decorate a generator, whose body runs after the call has returned; "

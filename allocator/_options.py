@@ -55,11 +55,11 @@ class Options(_Settings):
         return dataclasses.replace(self, **given)
 
     def for_named_pool(self, given: Mapping[str, Any]) -> "Options":
-        """The switches and `overflow` are inherited, and the other sizes are not."""
+        """Return a named pool's options. It inherits all but `limit`, `max_cache` and `reserve`."""
         return self.updated({"limit": 0, "max_cache": None, "reserve": 0} | over_backing(given))
 
     def require_consistent(self) -> None:
-        """A share and a count of bytes cannot be compared until there is a device."""
+        """Raise if options conflict. A share is not compared with bytes, which needs a device."""
         if self.managed and self.expandable:
             raise ValueError("managed=True and expandable=True are two kinds of memory: choose one")
         if type(self.reserve) is type(self.limit) and 0 < self.limit < self.reserve:
@@ -68,20 +68,20 @@ class Options(_Settings):
 
 @dataclasses.dataclass(frozen=True)
 class PinnedOptions(_Settings):
-    """For `install()` only, since CuPy has one pinned allocator for the whole process."""
+    """Options that only `install()` takes, since CuPy has one pinned allocator per process."""
 
     pinned: bool = True
     pinned_limit: int = 0
 
 
 def over_backing(given: Mapping[str, Any]) -> dict[str, Any]:
-    """A kind of memory that is asked for replaces the one that would be inherited."""
+    """If `managed` or `expandable` is chosen, turn the other off, so that it is not inherited."""
     is_chosen = given.get("managed") or given.get("expandable")
     return {"managed": False, "expandable": False, **given} if is_chosen else dict(given)
 
 
 def take_pinned(options: dict[str, Any]) -> dict[str, Any]:
-    """Remove those of `PinnedOptions`, and return them."""
+    """Remove the fields of `PinnedOptions` from `options`, and return them."""
     return {name: options.pop(name) for name in vars(PinnedOptions()) if name in options}
 
 
@@ -122,7 +122,7 @@ def conf_from_environment() -> dict[str, Any]:
 
 
 def choose_pinning(given: Mapping[str, Any]) -> PinnedOptions:
-    """From these options, or else the environment's."""
+    """Return the pinned options from `given`, with the environment's for any that it lacks."""
     return PinnedOptions(**take_pinned({**conf_from_environment(), **given}))
 
 
@@ -132,7 +132,7 @@ def limit_from_environment() -> Size:
 
 
 def _unquote(text: str) -> str:
-    """Quotes survive in a variable that was set from a Dockerfile, an IDE or cmd.exe."""
+    """Strip quotes, which survive in a variable set from a Dockerfile, an IDE or cmd.exe."""
     text = text.strip()
     return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] in "'\"" else text
 

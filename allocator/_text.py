@@ -1,4 +1,4 @@
-"""Other people's text, made safe to show."""
+"""Escaping untrusted text, such as file names, so that it is safe to print."""
 
 # Joiners shape Persian, Indic scripts and emoji, and can neither hide nor reorder anything.
 _JOINERS = "\u200c\u200d"

@@ -1,4 +1,4 @@
-"""cuda.core as a client, through a memory resource. Like its own, this one is stream-ordered."""
+"""cuda.core as a client, through a memory resource that is stream-ordered like its default one."""
 
 import functools
 from typing import Any
@@ -52,7 +52,7 @@ def check() -> None:
 
 
 def attach(allocator: Allocator) -> None:
-    """Each thread has its own `Device` objects, so the default is changed for the class."""
+    """Change the default resource on the `Device` class, since instances are per thread."""
     if _source.use(allocator):
         return
     chosen, resource_of = core.Device.memory_resource, functools.cache(CachingMemoryResource)

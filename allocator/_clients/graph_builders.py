@@ -1,5 +1,7 @@
-"""cuda.core's graph builders. They capture on streams that are not tracked, and a synchronise would
-break that. Only those with a stream of their own can safely be asked."""
+"""Watching cuda.core's graph builders for open captures, which a synchronise would break.
+
+They capture on untracked streams. Only a builder that owns its stream can safely be asked.
+"""
 
 import functools
 import weakref
@@ -30,7 +32,8 @@ def watch() -> None:
 def _is_building(reference: Any) -> bool:
     try:
         if is_building := bool((builder := reference()) and builder.is_building):
-            unmet.note_met(capture_on(int(builder.stream.handle)))  # This probe will see it end.
+            # The capture counts as met, since this probe will see it end.
+            unmet.note_met(capture_on(int(builder.stream.handle)))
         return is_building
-    except (RuntimeError, core.CUDAError):  # It is closed, or its capture is broken already.
+    except (RuntimeError, core.CUDAError):  # The builder is closed, or its capture is broken.
         return False

@@ -1,7 +1,8 @@
 """Numba as a client, through an external memory manager.
 
-Numba names no stream. It counts on new memory being out of use everywhere, and on a free waiting
-for all work. So it allocates on none, and a freed block waits for every stream used in its life.
+Numba names no stream when it allocates or frees. It assumes that no stream is using new memory, and
+that a free waits for all work. So its blocks belong to no stream, and a freed block waits for every
+stream that was used during its life.
 """
 
 import functools
@@ -35,7 +36,7 @@ from .cupy import error
 from .plain import Source
 
 _BLOCKING = 0
-# Numba's own manager stalls the device as often, to free.
+# Numba's own manager also stalls the device once for this many frees.
 _FREES_PER_SYNC = 10
 
 
@@ -45,7 +46,7 @@ class OutOfMemoryError(error.OutOfMemoryError, numba.CudaAPIError):  # type: ign
 
 
 class _Stream(numba.Stream):  # type: ignore[misc]
-    """No work reaches a stream of Numba's without a read of its `handle`."""
+    """Counts each read of `handle` as a use, since Numba reads it for all work that it queues."""
 
     @property
     def handle(self) -> Any:
@@ -58,7 +59,7 @@ class _Stream(numba.Stream):  # type: ignore[misc]
 
 
 class _UntrackedStreams:
-    """Numba can use these streams and a fence cannot, since they may be destroyed at any time."""
+    """Streams that Numba uses but a fence cannot ask, since they may be destroyed at any time."""
 
     def __init__(self) -> None:
         self._live: set[object] = set()
@@ -121,7 +122,7 @@ class CachingMemoryManager(numba.GetIpcHandleMixin, numba.HostOnlyCUDAMemoryMana
         return numba.MemoryPointer(weakref.proxy(self.context), address, size, finalizer=free)
 
     def get_memory_info(self) -> Any:
-        """The cache counts as free, and a limit as the size of the device."""
+        """Return free and total memory. The cache counts as free, and a limit as the total."""
         with driver.relaxed(self._device.index):
             budget = _source.allocator.settle_limit(self._device.index)
             free = max(0, min(driver.free_bytes(), budget.room) + budget.core.cached)
@@ -134,9 +135,9 @@ def _free(device: Device, block: _core.Block, allocated_at: int) -> None:
     if _untracked.any_since(allocated_at):
         block.record_use(Place(device.index, ANY_STREAM))
     _core.name_stream(device.index, 0)  # Numba names no handle for its default stream.
-    key = current_streams().get(device.index, 0)  # on which another library may be capturing
+    key = current_streams().get(device.index, 0)  # Another library may be capturing on it.
     _core.free_block(block, Place(device.index, key, capture_on(key)))
-    _core.notify(device.index)  # It may be over `max_cache`.
+    _core.notify(device.index)  # The pool may now be over `max_cache`.
 
 
 def _create_stream(device: Device) -> Any:
@@ -161,7 +162,8 @@ def _refuse_reset(*_: object) -> NoReturn:
 
 
 def _guard_context() -> None:
-    """On any thread but the main one, `close()` only lets go of the context."""
+    """Make Numba refuse to destroy the CUDA context. `close()` stays allowed off the main thread,
+    where it only drops that thread's reference."""
     let_go = numba_devices.reset
 
     def reset() -> None:

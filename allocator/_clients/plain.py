@@ -13,7 +13,7 @@ from .cupy.memory import as_cupys
 
 
 class Source:
-    """`error_type` is what the library's users catch."""
+    """One library's source of blocks. It raises `error_type` when memory runs out."""
 
     allocator: Allocator
 
@@ -21,7 +21,8 @@ class Source:
         self._error_type = error_type
 
     def use(self, allocator: Allocator) -> bool:
-        """Returns whether it replaces another, which the library may have opened again."""
+        """Serve from this allocator, and return whether it replaces another. That one is closed
+        again, since the library may have reopened it by allocating after `uninstall()`."""
         replaced, self.allocator = vars(self).get("allocator"), allocator
         if replaced:
             lifetime.abandon(replaced)
@@ -38,6 +39,6 @@ class Source:
         except Exhausted as exhausted:
             raise as_cupys(vars(exhausted), self._error_type) from exhausted.__cause__
         finally:
-            # A trace hears of a free by the block's own address, which is its red zone's.
+            # A trace records a free under the block's real address, where its red zone starts.
             zone = _core.RED_ZONE * self.allocator.options.debug
             finish(block.address - zone if block else 0)

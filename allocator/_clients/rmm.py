@@ -18,12 +18,12 @@ _LOOP = (
 )
 
 _source = StreamOrderedSource(OutOfMemoryError)
-# RMM's C++ side keeps only bare pointers to their callbacks.
+# This keeps the resources alive, since RMM's C++ side has only bare pointers to their callbacks.
 _resources: list[Any] = []
 
 
 def _allocate(device: int, size: int, stream: Any) -> int:
-    if _source.allocator.raw and get_device(device).lock.depth:  # The backing is asking.
+    if _source.allocator.raw and get_device(device).lock.depth:  # The pool's backing called RMM.
         raise RuntimeError(_LOOP)
     return _source.allocate_on(device, size, stream)
 

@@ -16,7 +16,7 @@ from .plain import Source
 class StreamOrderedSource(Source):
     def __init__(self, error_type: type[OutOfMemoryError]) -> None:
         super().__init__(error_type)
-        # By address, each with the stream that allocated it
+        # Maps an address to its block and the key of the stream that allocated it.
         self._blocks: dict[int, tuple[_core.Block, int]] = {}
 
     def allocate_on(self, device: int, size: int, stream: Any) -> int:
@@ -41,7 +41,7 @@ class StreamOrderedSource(Source):
             _core.free_block(block, place)
             deferred.process_frees()
         if place.stream > 0 and not (place.capture or _core.is_tracked(place.stream)):
-            # Its streams are destroyed unseen, so this may be the last chance to fence one.
+            # The library destroys streams unseen, so this may be the last chance to fence one.
             with suppress(RuntimeError), driver.relaxed(device):
                 _core.fence(_core.ASK_MARK, place)
 

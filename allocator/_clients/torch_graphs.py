@@ -1,4 +1,4 @@
-"""What graphs need of PyTorch whether or not it is attached. Nothing here imports it."""
+"""Graph support for PyTorch, whether or not it is attached. This module never imports it."""
 
 import functools
 import sys
@@ -28,7 +28,7 @@ def _has_own_cache(torch: Any) -> bool:
 
 
 def stream_context(device: int, handle: int) -> AbstractContextManager[object]:
-    """Make the stream PyTorch's current one, or its operations would run at once on its own."""
+    """Make the stream PyTorch's current one, or its operations would run outside the capture."""
     torch = _with_cuda()
     if not torch or (_has_own_cache(torch) and not torch.cuda.is_initialized()):
         return nullcontext()
@@ -37,7 +37,7 @@ def stream_context(device: int, handle: int) -> AbstractContextManager[object]:
 
 
 def protect_temporaries(capture: Capture) -> None:
-    """PyTorch's own allocator would give a graph's temporaries to later tensors."""
+    """Keep PyTorch's own allocator from giving the graph's temporaries to later tensors."""
     if (torch := _with_cuda()) and _has_own_cache(torch):
         if torch.cuda.is_initialized():
             _use_private_pools(torch, capture)
@@ -56,9 +56,10 @@ def _protect_once_started(torch: Any) -> None:
 
 
 def _use_private_pools(torch: Any, capture: Capture) -> None:
-    """One serves the thread, for its forks, and one the stream, for autograd's threads."""
+    """Send the capture's tensors to two of PyTorch's private pools. One serves the capturing
+    thread, on any forked stream, and the other the capturing stream, for autograd's threads."""
     calls, device = vars(torch._C), capture.device
-    # Before 2.8 these have other names.
+    # Before PyTorch 2.8 these functions have other names.
     by_thread = calls.get("_cuda_beginAllocateCurrentThreadToPool")
     end = calls.get("_cuda_endAllocateToPool") or calls["_cuda_endAllocateCurrentStreamToPool"]
     for begin in (
@@ -78,13 +79,14 @@ def _once(steps: list[Callable[[], object]]) -> None:
 
 
 def drop_workspaces() -> None:
-    """cuBLAS keeps one for each stream, in the pool where that stream's first product ran."""
+    """Free PyTorch's cuBLAS workspaces. It keeps one for each stream, in the pool that served that
+    stream's first matrix product."""
     if (torch := _with_cuda()) and torch.cuda.is_initialized() and not _has_own_cache(torch):
         torch._C._cuda_clearCublasWorkspaces()
 
 
 def watch() -> None:
-    """From now on its captures are read to their ends, and its replays are intercepted."""
+    """Wrap `CUDAGraph`, so that its captures are scanned as they end and its replays are seen."""
     if torch := _with_cuda():
         _watch(torch)
 

@@ -12,9 +12,9 @@ from .libraries import bindings
 _TOO_MANY_PEERS = 711
 _RETRY_SECONDS = 0, 0.001, 0.004, 0.016
 
-# The size of each mapping, by its device and its address
+# The size of each mapping, by device and then by address.
 mapped: defaultdict[int, dict[int, int]] = defaultdict(dict)
-# Called after each grant that leaves a device out, with all that it left out
+# After a grant that leaves devices out, each of these is called with the set of those devices.
 listeners: list[Callable[[set[int]], None]] = []
 
 
@@ -25,7 +25,8 @@ def locate(location: Any, device: int) -> None:
 
 @functools.cache
 def users_of(owner: int) -> set[int]:
-    """The devices that may touch all of its mappings: every possible peer, unless refused."""
+    """Return the devices that may access all of the owner's mappings. These are the owner and every
+    possible peer, less any that the driver has refused."""
     others = set(range(device_count())) - {owner}
     return {owner, *(each for each in others if call(bindings.cuDeviceCanAccessPeer, each, owner))}
 
@@ -69,7 +70,8 @@ def _has_room_for(users: Iterable[int], address: int, size: int) -> bool:
 
 
 def _set_access(users: Iterable[int], address: int, size: int) -> None:
-    """The driver is sometimes not ready for a moment. Under WSL it stays so once memory is full."""
+    """Grant access, and retry while the driver is not ready. Under WSL it stays not ready once
+    memory is full, so that is reported as out of memory."""
     grants = list(map(_description, users))
     (status,) = bindings.cuMemSetAccess(address, size, grants, len(grants))
     for seconds in _RETRY_SECONDS:

@@ -55,7 +55,7 @@ def call(function: Any, *arguments: object) -> Any:
 
 
 def entry_point(name: str) -> int:
-    """0 if this driver lacks the function."""
+    """Return the address of a driver function, or 0 if this driver lacks it."""
     if name in _EXPORTED:
         return ctypes.cast(getattr(libcuda(), name), ctypes.c_void_p).value or 0
     version = _LATER_VERSIONS.get(name, _API_VERSION)
@@ -79,18 +79,19 @@ def start() -> None:
 
 
 def tells_kernel_layouts() -> bool:
-    """A graph's kernels show which memory they use only if the driver tells their layouts."""
+    """Return whether the driver reports kernels' parameter layouts, which the graph scan needs."""
     return all(map(entry_point, _LATER_VERSIONS))
 
 
 def relaxed(device: int = -1) -> _core.Guard:
-    """A context in which this thread's calls spare every capture, on `device` if given."""
+    """Return a context that relaxes this thread's capture mode, so that its calls do not break
+    captures. It also makes `device` current, if one is given."""
     start()
     return _core.Guard(device)
 
 
 def device_count() -> int:
-    """How many devices there are, or 0 if CUDA has not been started. It never starts it."""
+    """Return the number of devices, or 0 if CUDA has not been started. This never starts it."""
     status, count = bindings.cuDeviceGetCount()
     return 0 if status else int(count)
 
@@ -111,7 +112,7 @@ def total_bytes(device: int) -> int:
 
 
 def free_bytes() -> int:
-    """The current device's estimate."""
+    """Return the driver's estimate of the free memory on the current device."""
     return int(call(bindings.cuMemGetInfo)[0])
 
 
@@ -120,7 +121,8 @@ def synchronize() -> None:
 
 
 def wait_by_freeing(on_device: bool) -> None:
-    """Wait for every stream as a free does, which unlike a synchronise spares their captures."""
+    """Wait for every stream by allocating and freeing a byte. Unlike a synchronise, this breaks no
+    capture."""
     held: list[tuple[Any, int]] = []
     results: list[Any] = []
 
@@ -134,7 +136,8 @@ def wait_by_freeing(on_device: bool) -> None:
 
     def free() -> None:
         for function, address in [] if results else held:
-            results.extend(map(function, [address]))  # One step, so Ctrl-C cannot repeat it.
+            # This frees and records the result in one step, so Ctrl-C cannot cause a double free.
+            results.extend(map(function, [address]))
             check(results[0][0])
 
     _core.run_and_settle(allocate, free)

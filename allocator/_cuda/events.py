@@ -1,4 +1,4 @@
-"""CUDA events, recycled so that dropping one calls nothing."""
+"""CUDA events. They are recycled, so that dropping one makes no driver call."""
 
 from collections import defaultdict
 
@@ -17,7 +17,7 @@ def is_done(event: int) -> bool:
 
 
 class Event:
-    """The work queued so far on a stream of the current device."""
+    """Marks the work that has been queued so far on a stream of the current device."""
 
     __slots__ = ("_handle", "_spare")
 
@@ -33,7 +33,7 @@ class Event:
         return is_done(self._handle)
 
     def precede(self, stream: int) -> None:
-        """Make the stream's later work wait for it."""
+        """Make the stream's later work wait for this event."""
         call(bindings.cuStreamWaitEvent, handle_of(stream), self._handle, 0)
 
     def __del__(self) -> None:

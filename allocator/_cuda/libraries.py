@@ -59,6 +59,6 @@ def libcuda() -> ctypes.CDLL:
 
 
 def simulator() -> Any:
-    """It is a layer above this one, and is in use only if someone has imported it."""
+    """Return the running simulator, if any, without importing that higher layer."""
     sim = sys.modules.get("allocator.sim")
     return sim and sim.current()

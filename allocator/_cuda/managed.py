@@ -14,7 +14,7 @@ _CPU = -1
 
 
 def require_oversubscription(option: str) -> None:
-    """It starts CUDA, but makes no context."""
+    """Raise unless managed memory can exceed every device. It starts CUDA, but no context."""
     driver.start()
     attribute = bindings.CUdevice_attribute(_CONCURRENT_MANAGED_ACCESS)
     for device in range(driver.device_count()):
@@ -33,7 +33,8 @@ def host_bytes() -> int:
 
 @functools.cache
 def _advise() -> Any:
-    """Later drivers still have CUDA 12's form. That of the bindings depends on their version."""
+    """Return `cuMemAdvise` with CUDA 12's signature, which later drivers still have. The signature
+    in cuda-bindings depends on its version."""
     signature = ctypes.c_int, ctypes.c_uint64, ctypes.c_size_t, ctypes.c_int, ctypes.c_int
     return ctypes.CFUNCTYPE(*signature)(driver.entry_point("cuMemAdvise"))
 

@@ -1,7 +1,7 @@
 """Copies between a device and pageable memory, through two small pinned buffers.
 
-Pinning is far slower than copying, so they are made once and kept. The device works on one while
-the host works on the other. Their streams are their own, so a copy follows no other work.
+Pinning is far slower than copying, so the buffers are made once and kept. The device works on one
+while the host works on the other. Each has its own stream, so a copy waits for no other work.
 """
 
 import ctypes
@@ -15,9 +15,9 @@ from .streams import new_non_blocking
 
 _BUFFER_BYTES = 8 << 20
 
-# A device address, and the host's side
+# A device address, and the host memory that it is copied to or from.
 Piece = tuple[int, memoryview]
-# What one buffer holds: pieces, each after its offset there
+# The pieces in one buffer, each as (offset in the buffer, device address, host memory).
 _Batch = list[tuple[int, int, memoryview]]
 
 
@@ -62,7 +62,7 @@ def to_device(device: int, pieces: Iterable[Piece]) -> None:
 
 
 def finish(device: int) -> None:
-    """Wait for the copies in flight, which one that failed may have left."""
+    """Wait for any copies that are still in flight, as they may be after a failure."""
     with relaxed(device):
         for buffer in _buffers.get(device, []):
             buffer.wait()

@@ -22,7 +22,7 @@ class Place(NamedTuple):
 
 
 def key_of(handle: int) -> int:
-    """Each per-thread stream has a negative key of its own, though all share one handle."""
+    """Return a stream's key. Per-thread streams share one handle, so each gets a negative key."""
     if handle == PER_THREAD:
         return -_core.thread_serial()
     return 0 if handle == LEGACY else handle
@@ -37,7 +37,7 @@ def new_non_blocking() -> int:
 
 
 def stream_id(handle: int) -> int:
-    """Never repeated. Asking a capturing stream would break its capture."""
+    """Return the stream's id, which is never reused. This breaks a capture on that stream."""
     return int(call(bindings.cuStreamGetId, handle))
 
 
@@ -54,11 +54,11 @@ def current_streams(thread: int | None = None) -> dict[int, int]:
     return dict(_core.current_streams(thread or _core.thread_serial()) or ())
 
 
-# The capture of the stream with a key, as a place numbers it: 0 for none, or CAPTURE_BROKEN
+# Returns the `Place.capture` of the stream with a given key: 0 for none, or CAPTURE_BROKEN.
 capture_on = _core.capture_on
 
 
 def abort_capture(key: int) -> None:
     status, graph = bindings.cuStreamEndCapture(handle_of(key))
-    if not status:  # Otherwise it is broken already, or another thread's.
+    if not status:  # A failure means that the capture was broken already, or is another thread's.
         bindings.cuGraphDestroy(graph)

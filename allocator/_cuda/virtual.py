@@ -1,4 +1,4 @@
-"""Virtual memory: addresses and pages, obtained apart and then mapped."""
+"""Virtual memory: addresses and pages, which are obtained separately and then mapped."""
 
 import ctypes
 import functools
@@ -29,7 +29,8 @@ def is_supported(device: int) -> bool:
 
 
 def handle_types_of(properties: Any) -> ctypes.c_int:
-    """The field itself. It is a set of flags, which cuda-bindings takes for an enumeration."""
+    """Return a view of the `requestedHandleTypes` field. It is a set of flags, but cuda-bindings
+    treats it as an enumeration."""
     return ctypes.c_int.from_address(properties.getPtr() + 4)
 
 
@@ -44,8 +45,8 @@ def _properties(device: int, handle_types: int, rdma: bool) -> Any:
 
 @functools.cache
 def page_kinds(device: int) -> list[Any]:
-    """The properties to try, the most shareable first. A device may refuse what it reports, so the
-    list shrinks with each refusal, and down to one as soon as a page has worked."""
+    """Return the allocation properties to try, the most shareable first. A device may refuse a kind
+    that it reports, so each refusal removes one. Once a page works, only its kind is left."""
     offered = POSIX_FD * _has(device, _HAS_POSIX_FD) | FABRIC * _has(device, _HAS_FABRIC)
     handle_types = dict.fromkeys((offered, offered & POSIX_FD, offered & FABRIC, 0))
     rdma = dict.fromkeys((_has(device, _HAS_RDMA), False))
@@ -53,7 +54,8 @@ def page_kinds(device: int) -> list[Any]:
 
 
 def _fall_back(device: int, error: RuntimeError) -> bool:
-    """To the next kind of page, if there is one. Drivers word a refusal in many ways."""
+    """Move on to the next kind of page, and return whether to retry. Drivers report a refusal in
+    many ways, so any driver error but out-of-memory counts as one."""
     kinds = page_kinds(device)
     if len(kinds) == 1 or status_of(error) in (None, OUT_OF_MEMORY):
         return False
@@ -62,7 +64,7 @@ def _fall_back(device: int, error: RuntimeError) -> bool:
 
 
 def granularity(device: int) -> int:
-    """NCCL registers only memory that comes in multiples of the recommended one."""
+    """Return the recommended granularity, since NCCL registers only multiples of that."""
     option = bindings.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
     return int(call(bindings.cuMemGetAllocationGranularity, page_kinds(device)[0], option))
 
@@ -107,7 +109,7 @@ def export_page(address: int) -> int:
 
 
 def import_page(file: int, address: int, size: int) -> None:
-    """Map another process's page. Unmapping it lets go of its memory."""
+    """Map another process's page. Unmapping it drops this process's reference to the memory."""
     as_file = bindings.CUmemAllocationHandleType(POSIX_FD)
     handle = call(bindings.cuMemImportFromShareableHandle, file, as_file)
     try:
@@ -165,7 +167,7 @@ class Handle(_Steps):
 
 
 class Mapping(_Steps):
-    """A handle at one address. The last to be discarded releases the handle."""
+    """A handle mapped at one address. Discarding a handle's last mapping releases the handle."""
 
     __slots__ = ("address", "handle", "is_forgotten")
 
@@ -173,7 +175,8 @@ class Mapping(_Steps):
         super().__init__("map", "unmap")
         self.handle = handle
         self.address = address
-        self.is_forgotten = False  # its address may be another mapping's by now
+        # If this is set, the address may belong to another mapping by now.
+        self.is_forgotten = False
 
     @property
     def is_mapped(self) -> bool:
@@ -186,7 +189,7 @@ class Mapping(_Steps):
         access.mapped[handle.device][self.address] = handle.size
 
     def renew(self, device: int) -> None:
-        """Give it new memory of the same size, which is not yet mapped."""
+        """Replace the handle with a new one of the same size, which is not yet mapped."""
         self.discard()
         self.handle, self._outcomes = Handle(self.handle.size), dict.fromkeys(self._outcomes)
         self.handle.create(device)
@@ -206,7 +209,8 @@ class Mapping(_Steps):
 
 
 def grant_access(device: int, address: int, size: int) -> bool:
-    """False if the device's first pages are of a kind that it refuses only now. Make new ones."""
+    """Make mapped pages accessible. Return False if the device refuses their kind only at this
+    step, in which case the caller must make new pages."""
     try:
         access.grant(device, address, size)
     except RuntimeError as error:

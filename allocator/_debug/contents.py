@@ -1,6 +1,6 @@
-"""Filling and reading device memory. It needs `device.locked()`.
+"""Filling and reading device memory. The caller must hold `device.locked()`.
 
-Each device has a stream for this alone, so a wait for it is no wait for the program's work.
+Each device has a stream only for this, so waiting for it does not wait for the program's work.
 """
 
 import ctypes

@@ -10,7 +10,7 @@ from .._sizes import round_up
 
 # Floats read as NaN, and integers as -1.
 POISON = 0xFF
-# It differs from the poison, so that an overrun shows even if it copies unwritten memory.
+# Red zones differ from the poison, so that an overrun shows even if it copies unwritten memory.
 RED = 0xFB
 _BYTES_SHOWN = 16
 _MOST_LISTED = 10
@@ -19,7 +19,7 @@ _found: deque[CorruptionError] = deque()
 
 
 class Stretch(NamedTuple):
-    """Addresses that should all hold one byte."""
+    """A range of addresses that should all hold the same byte."""
 
     address: int
     size: int
@@ -27,7 +27,7 @@ class Stretch(NamedTuple):
 
 
 class Change(NamedTuple):
-    """From the first byte that differs to the last."""
+    """The damaged part of a stretch, from the first byte that differs to the last."""
 
     address: int
     size: int
@@ -92,7 +92,7 @@ def _count(size: int) -> str:
 
 
 def raise_if_any() -> None:
-    """Raise the first, with the others as its notes. Each is reported once."""
+    """Raise the first error found, with the others as its notes. Each is reported only once."""
     errors = []
     while _found:
         try:

@@ -24,13 +24,16 @@ _SLOTS_AT_ONCE = 512
 _PORTABLE = 1
 
 _spare_slots: list[int] = []
-_open: dict[Array, Capture] = {}  # those whose zones are yet to be copied
-_copied: dict[Array, int] = {}  # each with its slot
+_open: dict[Array, Capture] = {}  # arrays whose zones have not been copied yet
+_copied: dict[Array, int] = {}  # the slot that each array's zones are copied to
 
 
 def guard(array: Array, place: Place) -> None:
-    """A node on any stream but the capture's first could come after that stream has been joined,
-    and would then break the capture. Of another library's capture, the first is not known."""
+    """Make the graph fill the array's red zones, if it is allocated on the capture's first stream.
+
+    A node on any other stream could come after that stream has been joined, which would break the
+    capture. The first stream of another library's capture is not known.
+    """
     capture = captures.known(place.capture)
     if capture and not capture.external and place == capture.place and _is_open_here(capture):
         contents.queue_fill(array.zones, place.stream)

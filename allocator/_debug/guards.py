@@ -11,9 +11,10 @@ from .lines import UNKNOWN, calling_line
 
 
 class Guard:
-    """The core calls the first three methods, from destructors. The rest need the device's lock."""
+    """The debug state of one array. The core calls `note_free`, `abandon` and `take_over` from
+    destructors. The other methods need the device's lock."""
 
-    block: _core.Block  # once the array has been freed
+    block: _core.Block  # This is set once the array has been freed.
     has_zones = poison_was_queued = is_poisoned = is_abandoned = is_described = False
     _filling: Event | None = None
 
@@ -32,7 +33,7 @@ class Guard:
         self.array.freed_at = calling_line()
 
     def abandon(self) -> None:
-        """The block's handle was dropped before the program had the array."""
+        """Note that the block's handle was dropped before the program received the array."""
         self.is_abandoned = True
         self.hide()
 
@@ -53,7 +54,7 @@ class Guard:
         self._filling, self.has_zones = Event(self.array.device, stream), True
 
     def poison(self, stream: int | None) -> None:
-        """Poison it in the order of a stream, or with None before returning."""
+        """Fill the array with poison. Queue that on `stream`, or with None finish it now."""
         if self.is_described:
             sanitizer.remove_region(self.array.address)
         if stream is None:

@@ -24,14 +24,16 @@ from .quarantine import Quarantine
 
 _live: dict[Guard, None] = {}
 _quarantines: dict[int, Quarantine] = {}
-_paused: set[PoolState] = set()  # from before a pause until their zones have been filled again
+# A pool is in this set from just before a pause until its red zones have been filled again.
+_paused: set[PoolState] = set()
 
 
 def cover(allocator: Allocator) -> None:
     """Have all of a new allocator's requests pass through this layer."""
     allocator.guarded_serve = serve
     deferred.quarantine = sys.modules[__name__]
-    _core.expect_hooks()  # Only then does CuPy's client tell a guard which line frees its array.
+    # CuPy's client tells a guard which line frees its array only while hooks are expected.
+    _core.expect_hooks()
 
 
 def serve(
@@ -69,7 +71,8 @@ def serve(
 
 
 def _update(quarantine: Quarantine, patience: float) -> None:
-    """A host that runs far ahead of the device would fill it with arrays awaiting poison."""
+    """Update the quarantine, and wait up to `patience` seconds if it is far over budget. A host
+    that runs far ahead would otherwise fill the device with arrays that await their poison."""
     with quarantine.device.locked():
         quarantine.update()
         oldest = quarantine.oldest_if_far_over_budget()
@@ -84,8 +87,8 @@ def _update(quarantine: Quarantine, patience: float) -> None:
 
 
 def _fill(guard: Guard, place: Place, is_unused: bool) -> None:
-    """The program may first use the array on another stream, so its fill cannot be left queued.
-    Where earlier work may still be using the block, only the zones are filled, behind that work."""
+    """Fill a new array and its red zones at once, since the program may first use it on another
+    stream. If earlier work may still be using the block, queue a fill of the zones only."""
     if is_unused or place.stream == NO_STREAM or _is_idle(place):
         guard.fill_now(body=True)
     elif place.stream or not get_device(place.device).capture_is_open():
@@ -101,7 +104,7 @@ def _is_idle(place: Place) -> bool:
 def _on_free(guard: Guard) -> None:
     quarantine = _quarantines[guard.array.device]
     _live.pop(guard, None)
-    # A device that has failed says so again at the program's next call.
+    # A failed device reports its error again at the program's next call.
     with suppress(RuntimeError):
         if guard.has_zones:
             quarantine.arrivals.append(guard)
@@ -116,8 +119,8 @@ def _on_free(guard: Guard) -> None:
 def give_way(
     device: Device, attempt: Callable[[], _core.Block | None] | None = None
 ) -> _core.Block | None:
-    """Check and release the device's quarantine. Given an `attempt`, it also waits for the poison
-    that is still queued, until that succeeds. The attempt runs under the device's lock."""
+    """Check and release the device's quarantine. With `attempt`, also wait for queued poison and
+    release more, until `attempt` returns a block. It is called under the device's lock."""
     quarantine, block = _quarantines.get(device.index), None
     if not quarantine or is_dormant() or device.lock.depth:
         return None
@@ -145,7 +148,8 @@ def _release_all(device: Device) -> None:
 
 
 def empty(device: Device) -> None:
-    """Give way once late writes have landed. During a capture nothing can go back anyway."""
+    """Wait for late writes, and release the quarantine. During a capture this does nothing, since
+    no memory could go back to the driver anyway."""
     quarantine = _quarantines.get(device.index)
     deferred.process_frees()
     if quarantine and (quarantine.guards or quarantine.arrivals) and _synchronize(quarantine):
@@ -160,12 +164,12 @@ def _synchronize(quarantine: Quarantine) -> bool:
 
 
 def check(pool: PoolState | None = None) -> None:
-    """Check one pool's arrays or all of them, after the work on each device that has no capture."""
+    """Check one pool's arrays, or all. First wait for each device that has no open capture."""
     if is_dormant():
         return
     deferred.process_frees()
     quarantines = [each for each in list(_quarantines.values()) if not each.device.lock.depth]
-    for quarantine in quarantines:  # All come first, since one device may write to another.
+    for quarantine in quarantines:  # Wait for all devices first, since one may write to another.
         _synchronize(quarantine)
     for quarantine in quarantines:
         device = quarantine.device
@@ -186,7 +190,8 @@ def verify() -> None:
 
 @contextmanager
 def pausing(pool: PoolState, wanted: bool) -> Iterator[None]:
-    """Around a pause if one is `wanted`, or a resume. A pause may lose the arrays' zones."""
+    """Wrap a pause if `wanted`, and otherwise a resume. A pause may lose the red zones, so they are
+    checked before it and filled again afterwards."""
     try:
         if wanted and not pool.is_halted:
             _paused.add(pool)

@@ -13,7 +13,8 @@ UNKNOWN = "an unknown line"
 
 @functools.lru_cache(maxsize=1)
 def _attribution(module_count: int) -> Attribution:
-    """A library may be imported at any time, and then its frames are no longer the program's."""
+    """Return the rule for which frames are the program's. The cache is keyed by `module_count`,
+    since importing a library changes that rule."""
     return recording.attribution()
 
 

@@ -1,7 +1,7 @@
 """One device's freed arrays, which are kept from reuse so that a late write to one shows.
 
-An array is poisoned only behind all the work that may rightly use it. That is at once if there is
-none, in stream order if it is all on one stream, and otherwise later.
+An array is poisoned only after all the work that may legitimately use it. That happens at once if
+there is no such work, in stream order if it is all on one stream, and otherwise later.
 """
 
 from collections import deque
@@ -30,12 +30,15 @@ class Quarantine:
         self.arrivals: deque[Guard] = deque()
         self.guards: dict[Guard, None] = {}  # oldest first
         self._unpoisoned: dict[Guard, None] = {}
-        self._behind_others: dict[Guard, int] = {}  # Their poison is not on their own stream.
+        # The sizes of arrays whose poison is queued on a stream other than their own.
+        self._behind_others: dict[Guard, int] = {}
         self._of_closed: dict[Guard, None] = {}
         self._awaited: Guard | None = None
         self._bytes = 0
         self._budget = min(_MOST_BYTES, int(driver.total_bytes(device.index) * _SHARE_OF_DEVICE))
-        # When a block last went back that work may still have been using, and that unseen work may
+        # The last epochs at which a block was released while work may have been using it, at which
+        # one was released while unseen work may have been, and at which the device was
+        # synchronised.
         self._released_at = self._released_unseen_at = self.synced_at = 0
 
     def cache_is_unused(self) -> bool:
@@ -46,7 +49,7 @@ class Quarantine:
         )
 
     def release(self, guard: Guard) -> None:
-        """Hand its block on to the core, which knows all the program's uses of it."""
+        """Hand the guard's block to the core, which knows all the program's uses of it."""
         guard.hide()
         is_held, is_exported, streams = _core.users_of(guard.block)
         if not guard.is_poisoned and (is_held or is_exported or streams or not guard.has_zones):
@@ -69,7 +72,7 @@ class Quarantine:
             self._unpoisoned.pop(guard, None)
             if not self._poison(guard):
                 self._unpoisoned[guard] = None
-        # A closed pool keeps nothing that it has finished with.
+        # A closed pool's arrays leave as soon as they are poisoned, whatever the budget.
         self._of_closed.update((guard, None) for guard in arrived if guard.is_in_closed_pool)
         for guard in list(self._of_closed if every else islice(self._of_closed, _RETRIES_AT_ONCE)):
             if guard.is_poisoned:
@@ -83,15 +86,16 @@ class Quarantine:
                 and not self._evict(guard)
                 and guard not in self._behind_others
             ):
-                busy.add(guard.stream)  # Its later arrays are no further on.
+                busy.add(guard.stream)  # That stream's later arrays cannot be ready either.
 
     def empty(self) -> list[Guard]:
-        """Check and release all that it can, and return those whose poison is still queued."""
+        """Check and release all that can go. Return the guards whose poison is still queued."""
         self.update(every=True)
         return [guard for guard in list(self.guards) if not self._evict(guard)]
 
     def oldest_if_far_over_budget(self) -> Guard | None:
-        """Each is given only once, so a stream that is stuck costs a single wait."""
+        """Return the guard to wait for, if any. Each is returned only once, so that a stuck stream
+        costs a single wait."""
         oldest = next(iter(self.guards), None)
         if (
             self._bytes <= _FAR_OVER * self._budget
@@ -103,7 +107,7 @@ class Quarantine:
         return oldest
 
     def _is_over_budget(self) -> bool:
-        """The newest array stays, however large."""
+        """Return whether an array must leave. The newest one may stay, however large it is."""
         scale = _WHILE_BUSY if self.device.found else 1
         count = len(self.guards)
         return count > 1 and (self._bytes > self._budget * scale or count > _MOST_ARRAYS * scale)
@@ -134,7 +138,8 @@ class Quarantine:
         return not capture_on(place.stream) if is_current else can_use(place)
 
     def _evict(self, guard: Guard) -> bool:
-        """The core does not know of the poison, so a block stays until that has been written."""
+        """Check and release a block, or return False if its poison is still queued. The core does
+        not know of that fill, so the block must stay until it is done."""
         if guard.poison_was_queued and guard.is_filling():
             return False
         guard.check()

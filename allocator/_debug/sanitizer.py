@@ -40,7 +40,7 @@ _VersionTable = _structure(c_size_t, c_uint32, c_uint32, c_void_p)
 
 
 def _for_good(value: Any) -> int:
-    """Its address. The tool may use it even after Python has ended."""
+    """Leak a ctypes object and return its address. The tool may use it after Python has ended."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return ctypes.cast(value, c_void_p).value or 0
 
@@ -75,7 +75,7 @@ def _create_domain(library: ctypes.CDLL) -> int | None:
 class _Tool:
     def __init__(self, domain: int, functions: Any) -> None:
         self._domain, self._functions = domain, functions
-        self.heaps: dict[int, tuple[int, int]] = {}  # each one's end and handle, by its address
+        self.heaps: dict[int, tuple[int, int]] = {}  # each heap's end and handle, by its address
 
     def call(self, slot: int, argument: int) -> int:
         function = CFUNCTYPE(c_size_t, c_size_t, c_size_t)(self._functions[slot])
@@ -88,7 +88,7 @@ class _Tool:
 
 @functools.cache
 def _tool() -> _Tool | None:
-    """CUDA must have been started."""
+    """Load the tool that NVTX_INJECTION64_PATH names, if any. CUDA must have been started."""
     if not (path := os.environ.get("NVTX_INJECTION64_PATH")):
         return None
     try:
@@ -107,7 +107,7 @@ def _tool() -> _Tool | None:
 
 
 def add_heap(address: int, size: int) -> None:
-    """All of it is out of bounds, until it has a region."""
+    """Register a heap. The tool treats all of it as out of bounds, except for its regions."""
     if tool := _tool():
         span = _Words(size, address)
         fields = 0, _SUB_ALLOCATOR, _VIRTUAL_ADDRESS, ctypes.sizeof(span), addressof(span)
@@ -115,13 +115,13 @@ def add_heap(address: int, size: int) -> None:
 
 
 def remove_heap(address: int) -> None:
-    """Its region goes with it."""
+    """Unregister a heap, and with it any region inside."""
     if (tool := _tool()) and (heap := tool.heaps.pop(address, None)):
         tool.call(_UNREGISTER_HEAP, heap[1])
 
 
 def add_region(address: int, size: int) -> bool:
-    """Says whether it lies in a heap, without which it needs no region."""
+    """Mark a range as valid. Return False if it is outside every heap, and so valid already."""
     if not (tool := _tool()):
         return False
     for start, (end, heap) in reversed(tool.heaps.copy().items()):

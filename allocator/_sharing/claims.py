@@ -51,7 +51,7 @@ class _Link:
                     (answered, result, error), files = messages.receive(self.socket)
                     if answered == serial:
                         break
-                    messages.close_all(files)  # Its question was interrupted.
+                    messages.close_all(files)  # This answers an earlier, interrupted request.
         except ConnectionError:
             raise RuntimeError(_GONE) from None
         if error:
@@ -93,19 +93,20 @@ class Claim:
         return self._link.ask(verb, self._token, *arguments)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        """At exit work may still be queued, so the owner is left to see the process end."""
+        """Drop the claim, except at exit. Work may still be queued then, so the owner holds the
+        array until it sees this process end."""
         if hasattr(self, "_link") and not is_finalizing():
             self.drop()
 
 
 def _before_exit() -> None:
-    """What this process has pickled has been sent by now, and should outlast it."""
+    """Tell each owner that this exit is normal, so that the handles pickled here stay valid."""
     for link in _links.copy().values():
         link.tell("exit", 0)
 
 
 def _after_fork() -> None:
-    """The parent's claims are not the child's to drop."""
+    """Close the inherited links, so that the child cannot drop its parent's claims."""
     while _links:
         _links.popitem()[1].socket.close()
 

@@ -30,8 +30,8 @@ from .._pools import registry, shared
 from .._pools.pool import Allocator, PoolState
 from . import messages
 
-_INTERPROCESS = 6  # with timing disabled, as it must be
-# A process can have only some thousands of such events, so past this many the finished are reused.
+_INTERPROCESS = 6  # CU_EVENT_INTERPROCESS | CU_EVENT_DISABLE_TIMING, which it requires
+# A process can have only a few thousand such events, so past this many, finished ones are reused.
 _EVENTS_KEPT = 256
 
 by_key: weakref.WeakValueDictionary[bytes, "Export"] = weakref.WeakValueDictionary()
@@ -40,7 +40,7 @@ _with_events: defaultdict[int, deque[weakref.ref["Export"]]] = defaultdict(deque
 
 
 class _SharedEvent:
-    """It is recycled, so that dropping one calls nothing."""
+    """An interprocess event. It is recycled, so that dropping one makes no driver call."""
 
     def __init__(self, device: int) -> None:
         self._spare = spare = _spare_events[device]
@@ -54,15 +54,16 @@ class _SharedEvent:
 
 
 class Export:
-    """It has no destructor, during which another thread could find it by a weak reference."""
+    """One shared block. The class has no destructor, because another thread could find the object
+    through a weak reference while that ran."""
 
     def __init__(self, memory: Any) -> None:
         self.key = os.urandom(16)
         self.memory, self.device = memory, get_device(memory.device_id)
         self._event: _SharedEvent | None = None
         self._is_awaited = False  # A reader has been given the event.
-        self._pages: list[tuple[int, int]] = []  # each one's address and size
-        self._segment = memory._segment.address, b""  # and its IPC handle
+        self._pages: list[tuple[int, int]] = []  # each page's address and size
+        self._segment = memory._segment.address, b""  # its address and IPC handle
 
     def begin(self) -> None:
         device, current = self.device, report_current()
@@ -90,7 +91,7 @@ class Export:
         by_key[self.key] = self
 
     def _record(self, event: int, streams: set[tuple[int, int]]) -> None:
-        """Record one event after that one and the streams' work. None of them is made to wait."""
+        """Record this export's event after `event` and the work of `streams`, making none wait."""
         index = self.device.index
         older = _with_events[index]
         while len(older) > _EVENTS_KEPT:
@@ -113,7 +114,7 @@ class Export:
             driver.call(bindings.cuEventRecord, self._event.handle, last)
 
     def _is_unfinished(self) -> bool:
-        """Needs the device's lock."""
+        """Return whether the recorded work is unfinished. The caller holds the device's lock."""
         if not self._event:
             return False
         done = is_done(self._event.handle)
@@ -126,7 +127,7 @@ class Export:
             raise RuntimeError("the handle is stale: the owner has freed the array's memory")
 
     def precede(self, place: Place) -> None:
-        """Make a stream of this process wait for the work."""
+        """Make a stream of this process wait for the work that was queued on the array."""
         with self.device.locked():
             if self._event:
                 with driver.relaxed(place.device):
@@ -135,8 +136,8 @@ class Export:
                     )
 
     def describe(self) -> tuple[bytes, bytes, int, bytes, list[int]]:
-        """The device's UUID, the event's handle if the work is unfinished, the block's offset in
-        its segment or pages, and the segment's handle or the pages' sizes."""
+        """Return what a reader needs: the device's UUID, the event's handle if the work is
+        unfinished, the block's offset, and the segment's IPC handle or the pages' sizes."""
         self.require_memory()
         with self.device.locked():
             event = b""
@@ -147,7 +148,7 @@ class Export:
         return uuid_of(self.device.index), event, offset, self._segment[1], sizes
 
     def files(self, first: int, undo: ExitStack) -> list[int]:
-        """Descriptors for as many pages from that one on as fit in a message."""
+        """Return descriptors for the pages from index `first` on, as many as fit in a message."""
         self.require_memory()
         files: list[int] = []
         undo.callback(messages.close_all, files)
@@ -158,12 +159,13 @@ class Export:
 
 
 def uuid_of(device: int) -> bytes:
-    """Processes may number the devices differently."""
+    """Return the device's UUID, since processes may number the devices differently."""
     return bytes(driver.call(bindings.cuDeviceGetUuid, device).bytes)
 
 
 def _nameable(device: int, key: int) -> tuple[int, int]:
-    """The legacy stream follows the default streams of other threads."""
+    """Replace a stream that this thread has no handle for, such as another thread's default stream,
+    with the legacy stream, which waits for such default streams."""
     is_another_threads = key < 0 and key != key_of(PER_THREAD)
     return device, 0 if is_another_threads or key in (NO_STREAM, ANY_STREAM) else key
 
@@ -178,7 +180,7 @@ def _pool_with(pool_id: int, device: int) -> tuple[Allocator, PoolState]:
 
 
 def _pages_under(device: int, address: int, size: int) -> list[tuple[int, int]]:
-    """There are none under a segment from cudaMalloc."""
+    """Return the address and size of each page under a range. A cudaMalloc segment has none."""
     mapped, pages = access.mapped[device].copy(), []
     start = next((at for at, length in mapped.items() if 0 <= address - at < length), 0)
     while start and start < address + size:
@@ -196,7 +198,8 @@ def _require_exportable(address: int) -> None:
 
 
 def _finish_awaited_work() -> None:
-    """Work that died with this process would leave its readers waiting, or with wrong bytes."""
+    """Wait at exit for the work that readers wait for. If it died with this process, they would
+    hang or read wrong bytes."""
     for export in list(by_key.values()):
         if export._is_awaited and export._event:
             with suppress(RuntimeError), driver.relaxed(export.device.index):

@@ -1,5 +1,5 @@
-"""Mapping another process's memory. No mapping outlasts the claim on its array, so none can come to
-show a segment or a page that the owner has released or moved."""
+"""Mapping another process's memory. A mapping never outlasts the claim on its array, so it never
+shows a segment or a page that the owner has released or moved."""
 
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -16,11 +16,12 @@ from .exports import uuid_of
 class Import(NamedTuple):
     device: int
     address: int  # of the block
-    undo: ExitStack  # It needs the device to be current, with no capture open.
+    # Closing this unmaps the block, and needs the device to be current with no capture open.
+    undo: ExitStack
 
 
 def map_block(claim: Claim, place: Place) -> Import:
-    """Map it, and make the place's stream wait for the owner's work."""
+    """Map the claimed block, and make the place's stream wait for the owner's work."""
     (uuid, event, offset, segment, sizes), _ = claim.ask("describe")
     device = next((i for i in range(driver.device_count()) if uuid_of(i) == uuid), None)
     if device is None:

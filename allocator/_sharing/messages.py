@@ -16,9 +16,9 @@ _AFTER_QUEUES_ARE_FLUSHED = -100
 
 
 def new_socket() -> socket.socket:
-    """Each message is sent whole or not at all, so a destructor can send one without a lock."""
+    """Make a socket that sends each message atomically, so a destructor can send without a lock."""
     made = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    made.settimeout(None)  # whatever default the program has set
+    made.settimeout(None)  # Override any default timeout that the program has set.
     return made
 
 
@@ -54,7 +54,7 @@ def close_all(files: Sequence[int]) -> None:
 
 
 def at_exit(step: Callable[[], None]) -> None:
-    """Unlike `atexit`, it also works in the workers of `multiprocessing`."""
+    """Run `step` at exit. Unlike `atexit`, this also works in the workers of `multiprocessing`."""
 
     def register(step: Callable[[], None]) -> None:
         util.Finalize(None, step, exitpriority=_AFTER_QUEUES_ARE_FLUSHED)

@@ -38,7 +38,7 @@ class _Use:
     mapping: Import
     opened_at: int
     dropped_at: int = 0
-    is_exported: bool = False  # to a stream that no fence sees
+    is_exported: bool = False  # If this is set, a stream that no fence sees may use the array.
     graphs: set[int] = field(default_factory=set)  # the keys of their captures
 
     def hold_for(self, capture: captures.Capture) -> None:
@@ -53,12 +53,12 @@ class _Use:
 
 _dropped: SimpleQueue[_Use] = SimpleQueue()
 _live: weakref.WeakValueDictionary[int, "ImportedMemory"] = weakref.WeakValueDictionary()
-# These may be current on threads that entered them before any switch was reported.
+# Streams from before switches were reported. Any of them may be current on some thread unseen.
 _older_streams: list[weakref.ref[Any]] = []
 
 
 class OwnMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc, name-defined]
-    """For a handle that is opened where it was made. The pool sees to the block as to any other."""
+    """The memory of a handle that is opened in its owner's process. The pool manages the block."""
 
     def __init__(self, export: Export) -> None:
         memory = export.memory
@@ -71,7 +71,7 @@ class ImportedMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc, name-define
         self._use = _Use(claim.copy(), mapping, _core.tick())
         super().__init__(mapping.address, size, None, mapping.device)
         _live[id(self)] = self
-        for capture in captures.open_now():  # on other threads
+        for capture in captures.open_now():  # Any that are open now are on other threads.
             self._use.hold_for(capture)
 
     def _export(self, *_: Any) -> None:
@@ -105,13 +105,13 @@ def follow_streams() -> None:
 
 
 def mark_older_work(index: int) -> None:
-    """Work that is queued before an array is opened cannot use it, and should not hold it."""
+    """Fence the device, so that work from before an array is opened cannot delay its release."""
     with (device := get_device(index)).locked():
         device.fence()
 
 
 def _keep_for_graph(capture: captures.Capture) -> None:
-    """The scan of a graph finds only a pool's blocks, so it keeps all that is open."""
+    """Make the graph keep every opened array, since its scan finds only the pools' blocks."""
     for reference in _live.valuerefs():
         if (memory := reference()) is not None:
             memory._use.hold_for(capture)

@@ -17,12 +17,13 @@ from .exports import Export
 STALE = "the handle is stale: its array was let go before the handle arrived, or it was closed"
 _RETRY_SECONDS = 0.05
 
-# An export is stored bare. Without the GIL, a tuple would hold it until its maker's thread woke.
+# Exports are not wrapped in tuples. Without the GIL, a dropped tuple would keep its export alive
+# until the thread that made it woke.
 _tickets: dict[bytes, Export] = {}
-_makers: dict[bytes, "_Reader"] = {}  # of the tickets that a reader pickled
+_makers: dict[bytes, "_Reader"] = {}  # the reader that pickled each ticket, if one did
 _sockets: set[socket.socket] = set()
 _lock = threading.Lock()
-name = ""  # of this process, once it listens
+name = ""  # This process's socket name, which is empty until it listens.
 
 
 def start() -> str:
@@ -50,7 +51,7 @@ def _cancel(ticket: bytes) -> None:
 
 
 def redeem(key: bytes, ticket: bytes) -> Export | None:
-    """A ticket that was used already is good while something else holds the array."""
+    """Exchange a ticket for its export. A used ticket still works while the array is held."""
     export = exports.by_key.get(key)
     _cancel(ticket)
     return export
@@ -63,7 +64,8 @@ def withdraw(export: Export) -> None:
 
 
 def _is_running(stat_file: int) -> bool:
-    """An open /proc/PID/stat stays with its process, like the pidfd that conda's Pythons lack."""
+    """Return whether the process is alive. An open /proc/PID/stat stays bound to its process, like
+    a pidfd, which conda's Pythons lack."""
     try:
         fields = os.pread(stat_file, 4096, 0).rpartition(b")")[2].split()
     except ProcessLookupError:
@@ -81,7 +83,7 @@ class _Reader:
     def serve(self, pid: int) -> None:
         with ExitStack() as undo:
             process = None
-            with suppress(OSError):  # It has gone already, or cannot be seen from here.
+            with suppress(OSError):  # The reader has exited, or is not visible from here.
                 undo.callback(os.close, process := os.open(f"/proc/{pid}/stat", os.O_RDONLY))
             with suppress(OSError):
                 while True:
@@ -157,7 +159,7 @@ def _serve(link: socket.socket) -> None:
 
 
 def _after_fork() -> None:
-    """A child that kept the sockets open would hide its parent's death from the readers."""
+    """Close the inherited sockets, which would hide the parent's death from its readers."""
     global name, _lock
     name, _lock = "", threading.Lock()
     while _sockets:

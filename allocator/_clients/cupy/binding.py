@@ -17,13 +17,13 @@ _fast_path: bool | None = None
 
 
 def fast_path_is_on() -> bool:
-    """False if this CuPy's insides are not as expected, so its public interface is used."""
+    """Return False if CuPy's internals are not as expected, so its public interface is used."""
     bind()
     return bool(_fast_path)
 
 
 def bind() -> None:
-    """It does not start CUDA."""
+    """Connect the C extension and the lower layers to CuPy, once. This does not start CUDA."""
     global _fast_path
     cuda = cupy.cuda
     with registry.lock:
@@ -63,7 +63,8 @@ def bind() -> None:
 
 
 def _stream_list_finder() -> Callable[[], object]:
-    """CuPy keeps each thread's current streams in a list that only the collector can see."""
+    """Return a function that finds CuPy's list of the calling thread's current streams. Only the
+    garbage collector can see that list."""
     holder_type = private.parts().stream_holder
     candidates = [
         weakref.ref(each)

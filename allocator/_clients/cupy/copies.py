@@ -6,7 +6,7 @@ from typing import Any
 from ... import _core
 from ..._cuda.cupy import cupy, runtime
 
-# By name: the wrapper, and what `ndarray` itself had there, if anything
+# Maps a method's name to its wrapper and to what `ndarray` itself defined before, if anything.
 _wrapped: dict[str, tuple[Any, Any]] = {}
 
 
@@ -20,7 +20,7 @@ def watch() -> None:
 
 
 def stop_watching() -> None:
-    """A wrapper that other code has wrapped since stays."""
+    """Remove the wrappers, except any that other code has wrapped since."""
     while _wrapped:
         name, (wrapper, replaced) = _wrapped.popitem()
         if vars(cupy.ndarray).get(name) is wrapper:
@@ -49,7 +49,7 @@ def _note(host: Any, array: Any, stream: Any) -> None:
     while host is not None and not isinstance(host, cupy.cuda.PinnedMemoryPointer):
         host = host.obj if isinstance(host, memoryview) else getattr(host, "base", None)
     if host is not None and type(host.mem) is _core.PinnedMemory:
-        # CuPy does not say which of the two devices' current streams it takes.
+        # CuPy may use the current stream of the array's device or of the current device.
         devices = {array.data.device_id, runtime.getDevice()}
         for each in map(cupy.cuda.get_current_stream, devices) if stream is None else [stream]:
             device = getattr(each, "device_id", -1)

@@ -8,10 +8,10 @@ from . import private
 
 
 def global_malloc() -> Any:
-    """What `get_allocator` would say outside any `using_allocator`."""
+    """Return what `get_allocator` would return outside any `using_allocator`."""
     parts = private.parts()
     if not (parts.get_override and parts.set_override):
-        with ThreadPoolExecutor(1) as thread:  # A new thread is outside them all.
+        with ThreadPoolExecutor(1) as thread:  # A new thread is outside every `using_allocator`.
             return thread.submit(cupy.cuda.get_allocator).result()
     override = parts.get_override()
     try:
@@ -31,7 +31,7 @@ def is_overridden() -> bool:
 def pool() -> Any:
     try:
         return cupy.load().get_default_memory_pool()
-    except NameError:  # Its variable is missing, which has been reported.
+    except NameError:  # CuPy's variable is missing, and `private.parts` has warned of that.
         return getattr(global_malloc(), "__self__", None)
 
 

@@ -29,7 +29,7 @@ class _Kept:
 
 
 _ONLY_KEPT = _Kept(object()).references()
-# By the plan's id. Those that still have their work areas are in the second as well.
+# Both are keyed by the plan's id. The second has only plans that still have their work areas.
 _kept: weakref.WeakValueDictionary[int, _Kept] = weakref.WeakValueDictionary()
 _whole: dict[int, weakref.ref[_Kept]] = {}
 
@@ -39,10 +39,11 @@ def _own_cache() -> Any:
 
 
 def keep_plans(capture: Capture) -> None:
-    """Keep those of the calling thread, on the current device."""
+    """Make the capture keep the calling thread's cached plans on the current device."""
     if _exiting or not (cache := _own_cache()).get_curr_size():
         return
-    for _, node in [] if _exiting else list(cache):  # in one step, as a thread may race the exit
+    # Check again and copy in one step, since the main thread may have begun to exit.
+    for _, node in [] if _exiting else list(cache):
         if not (kept := _kept.get(key := id(node.plan))):
             _kept[key] = kept = _Kept(node.plan)
             _whole[key] = weakref.ref(kept)
@@ -70,7 +71,7 @@ def _plan_types() -> tuple[type, ...]:
 
 
 def drop_plans(lies_in_pool: Callable[[int], bool]) -> None:
-    """Drop every thread's cached plans whose work areas lie there."""
+    """Drop every thread's cached plans that have a work area in the pool."""
     own = _own_cache()
 
     def lies_there(plan: Any) -> bool:
@@ -78,7 +79,7 @@ def drop_plans(lies_in_pool: Callable[[int], bool]) -> None:
 
     plans = (plan for kind in _plan_types() for plan in instances(kind))
     if gc.get_freeze_count() and any(map(lies_there, plans)):
-        gc.unfreeze()  # which could hide another thread's cache
+        gc.unfreeze()  # Frozen objects are hidden, and one may be another thread's cache.
     for cache in {own, *instances(type(own))}:
         for key, node in list(cache):
             if lies_there(node.plan):
@@ -86,13 +87,14 @@ def drop_plans(lies_in_pool: Callable[[int], bool]) -> None:
 
 
 def addresses() -> list[int]:
+    """Return the addresses of the work areas that `drop` would free."""
     nodes = [node for _, node in _own_cache()]
     only_cached = [node for node in nodes if sys.getrefcount(node.plan) <= _ONLY_KEPT]
     return [area.ptr for node in only_cached for area in _work_areas(node.plan)]
 
 
 def drop() -> None:
-    """One by one, since `clear` would run the collector."""
+    """Drop this thread's cached plans that have work areas. `clear` would run the collector."""
     for key, node in [] if _exiting else list(cache := _own_cache()):
         if _work_areas(node.plan):
             del cache[key]

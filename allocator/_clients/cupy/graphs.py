@@ -32,7 +32,7 @@ _this_thread = _ThisThread()
 
 @contextmanager
 def following(key: int | None) -> Iterator[None]:
-    """Has a capture that begins inside follow the work of that stream."""
+    """Make a capture that begins inside this context follow the work of the stream with `key`."""
     try:
         _this_thread.follows = key
         yield
@@ -43,7 +43,7 @@ def following(key: int | None) -> Iterator[None]:
 def begin_capture(original: _Method, stream: Any, *arguments: Any, **keywords: Any) -> None:
     begin = partial(original, stream, *arguments, **keywords)
     if (handle := stream.ptr) <= LEGACY:
-        begin()  # for its error
+        begin()  # Let CuPy raise its own error.
         return
     driver.start()
     _core.cupy_place()
@@ -57,7 +57,7 @@ def begin_capture(original: _Method, stream: Any, *arguments: Any, **keywords: A
 def end_capture(original: _Method, stream: Any, *arguments: Any, **keywords: Any) -> Any:
     end = partial(original, stream, *arguments, **keywords)
     if (handle := stream.ptr) <= LEGACY:
-        return end()  # for its error
+        return end()  # Let CuPy raise its own error.
     driver.start()
     graph, capture = capturing.end(streams.device_of(stream), key_of(handle), end)
     if capture and _originals:

@@ -10,7 +10,7 @@ from ..._cuda.cupy import runtime
 from ..._sizes import round_up
 from . import private
 
-# Hooks that hear from every thread
+# Unlike CuPy's own hooks, these are called for every thread.
 _observers: list[Any] = []
 
 
@@ -30,7 +30,7 @@ def _hooks() -> list[Any]:
 
 def checked_size(size: Any) -> int:
     try:
-        whole = isinstance(size, float) and size.is_integer()  # which CuPy's pool takes too
+        whole = isinstance(size, float) and size.is_integer()  # CuPy's pool accepts these too.
         count = int(size) if whole else operator.index(size)
     except TypeError:
         raise TypeError(f"a size must be a whole number of bytes, not {size!r}") from None

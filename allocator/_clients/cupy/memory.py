@@ -1,4 +1,4 @@
-"""The Python half of what CuPy gets from `malloc`: a miss, and what the memory object offers."""
+"""The Python side of CuPy's `malloc`: serving a miss, and the memory object's attributes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -64,7 +64,7 @@ def _advise(block: Any) -> Any:
 
 
 def _base_ptr(block: Any) -> int:
-    """The start of the allocation that the block is cut from, which is what IPC exports."""
+    """Return the start of the block's segment, which is the address that IPC exports."""
     return int(block._segment.address) if block._segment else 0
 
 

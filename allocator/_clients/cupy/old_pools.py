@@ -13,12 +13,14 @@ from ..._device import captures
 
 
 class CuPyPools:
-    """CuPy raises ValueError if it cannot read CUPY_GPU_MEMORY_LIMIT, and then has no memory."""
+    """The replaced pools. Their methods raise ValueError if CUPY_GPU_MEMORY_LIMIT is in a form that
+    CuPy cannot parse, and such a pool holds no memory."""
 
     def __init__(self, pools: list[Any], limit_source: Any) -> None:
         self._pools = pools
         self._limit_source = limit_source
-        self._stuck: dict[int, int] = {}  # by device: bytes in partly used blocks
+        # For each device, the cached bytes that could not be freed, being in partly used blocks.
+        self._stuck: dict[int, int] = {}
 
     def limit(self) -> int:
         if self._limit_source is not None:
@@ -27,7 +29,8 @@ class CuPyPools:
         return 0
 
     def cached_bytes(self, device: int) -> int:
-        """They know nothing of graphs, so their cache stays while one may be using it."""
+        """Return their cached bytes, or 0 if emptying them is useless or unsafe. CuPy's pools know
+        nothing of graphs, so their cache must stay while a graph may be using it."""
         cached = 0
         try:
             for pool in self._pools:
@@ -46,7 +49,7 @@ class CuPyPools:
 
     @cached_property
     def _has_older_graphs(self) -> bool:
-        gc.unfreeze()  # which would hide them
+        gc.unfreeze()  # `instances` cannot see frozen objects.
         return bool(instances(cupy.cuda.Graph))
 
     def empty(self, device: int) -> None:
@@ -57,7 +60,8 @@ class CuPyPools:
 
 
 def _graphs_may_use_cache() -> bool:
-    """Whether one points at device memory that is neither this allocator's nor a live array's."""
+    """Return whether a graph may point at device memory that belongs neither to this allocator nor
+    to a live array."""
     graphs = captures.living()
     if not all(graph.uses.is_complete for graph in graphs):
         return True

@@ -1,5 +1,5 @@
-"""CuPy's part in a pause. Work on a paused array would end the process's use of CUDA, so meanwhile
-each one has a class of its own, which raises."""
+"""CuPy's part in a pause. A kernel that touched a paused array would break CUDA for the whole
+process, so each paused array is given a subclass that raises instead."""
 
 import functools
 from collections.abc import Callable
@@ -11,12 +11,12 @@ from ..._graphs import pausing
 from .. import torch_graphs
 from . import fft, rerouting
 
-# These read no element. An index that does is refused by the kernel that it would run.
+# These methods read no element. Indexing that does read runs a kernel, which `_HOOKS` refuses.
 _HARMLESS = {
     *("__getitem__", "__len__", "__iter__", "__array_finalize__", "__dlpack_device__"),
     *("reshape", "view", "transpose", "swapaxes", "squeeze", "reduced_view"),
 }
-# Through these, CuPy's kernels and other libraries ask an argument first.
+# CuPy's kernels call these methods of an argument before they run.
 _HOOKS = "__cupy_override_elementwise_kernel__", "__cupy_override_reduction_kernel__"
 
 
@@ -31,7 +31,7 @@ def drop_caches(is_pools: Callable[[int], bool]) -> None:
 
 def guard_arrays(name: str, is_pools: Callable[[int], bool], is_paused: bool) -> None:
     base = cupy.ndarray
-    rerouting.start()  # A plain copy between two arrays asks neither of them anything.
+    rerouting.start()  # A plain copy between two arrays calls no method of either.
     for array in instances(base):
         kind: Any = type(array)
         if issubclass(kind, _Paused) != is_paused and array.data and is_pools(array.data.mem.ptr):
@@ -47,7 +47,7 @@ def _paused_class(kind: type, pool: str) -> type:
         return f"<{array.dtype} array of shape {array.shape} in the paused pool {pool!r}>"
 
     methods = {name for name in dir(cupy.ndarray) if callable(getattr(cupy.ndarray, name))}
-    methods -= {name for name in methods if name[0] == "_" != name[1]}  # CuPy's own
+    methods -= {name for name in methods if name[0] == "_" != name[1]}  # CuPy's private methods
     refused = methods - _HARMLESS - set(dir(object)) - {"__class_getitem__", "__module__"}
     compared = {f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge", "reduce_ex")}
     members: dict[str, object] = dict.fromkeys({*refused, *compared, *_HOOKS}, refuse)

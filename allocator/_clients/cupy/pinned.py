@@ -1,4 +1,4 @@
-"""CuPy's pinned host memory. It is apart from the others because defining it imports CuPy."""
+"""CuPy's pinned host memory. It is imported late, because defining its class imports CuPy."""
 
 from functools import partial
 from typing import Any
@@ -26,14 +26,15 @@ def _miss(pool: PinnedPool, request: object, is_staged: bool, is_apart: bool) ->
 
 
 def _as_cuda_error(exhausted: Exception) -> Exception:
-    """`asarray` falls back on it. A variable in the frame that raises it would make a cycle."""
+    """Build the error on which `asarray` falls back to an unstaged copy. This is a function because
+    a variable in the frame that raises the error would make a reference cycle."""
     error: Exception = runtime.CUDARuntimeError(driver.OUT_OF_MEMORY)
     error.args = (f"{error}: {exhausted}",)
     return error
 
 
 def _is_current(malloc: Any) -> bool:
-    """Whether it is CuPy's pinned allocator. It neither calls that nor starts CUDA."""
+    """Return whether `malloc` is CuPy's pinned allocator, without calling that or starting CUDA."""
     reader = private.parts().pinned_reader
     return bool(reader and reader(malloc))
 
@@ -51,13 +52,14 @@ class CachingPinnedPool(_Pool):  # type: ignore[misc]
         self.state = state = PinnedPool(limit, previous.free_all_blocks)
         registry.pinned_pools.append(state)
         kinds = cupy.cuda.PinnedMemoryPointer, cupy.cuda.PinnedMemory
-        # What the uploaders allocate stages an upload, and CuPy keeps that until the copy is done.
+        # A buffer that `uploaders` allocate stages an upload, and CuPy keeps it until the copy
+        # ends.
         self.malloc = _core.bind_pinned(
             state.routes, parts.uploaders, *kinds, partial(_miss, state)
         )
 
     def make_default(self) -> None:
-        """Take the place of CuPy's default pool, and of no allocator that the program has set."""
+        """Replace CuPy's default pinned pool, unless the program has set its own allocator."""
         if _is_current(self._previous.malloc):
             self.state.client_has_cache = bool(self._previous.n_free_blocks())
             copies.watch()

@@ -1,4 +1,4 @@
-"""All that the allocator takes from CuPy and that CuPy does not promise, looked up once."""
+"""Every undocumented part of CuPy that the allocator uses, looked up once."""
 
 import functools
 import importlib
@@ -30,10 +30,11 @@ _OUR_FRAMES = "the line profiler shows the allocator's frames too"
 class Part(NamedTuple):
     name: str  # as `pkgutil.resolve_name` takes it
     without: str | None  # what happens if it is missing
-    # Turns what has that name into what is used. It gives None, or raises, if that is unfit.
+    # Converts the object found into the value used. It returns None, or raises, if that is unfit.
     read: Callable[[Any], Any] = lambda found: found
     detail: str = ""
-    is_expected: Callable[[], bool] = lambda: True  # Older versions lack some, and need none.
+    # If this returns False, the part may be missing without a warning, as in older versions.
+    is_expected: Callable[[], bool] = lambda: True
 
 
 def _c_function(module: str, name: str, is_expected: Callable[[], bool] = lambda: True) -> Part:
@@ -52,7 +53,7 @@ def _stream_method(name: str) -> Part:
 
 
 def _variable(name: str, without: str) -> Part:
-    """It gives a setter, if the public getter reads that variable."""
+    """Describe a global of CuPy's. The part is a setter, if the public getter reads the global."""
 
     def read(_: object) -> Callable[[object], None] | None:
         is_read = name in getattr(cupy.load(), f"get{name}").__code__.co_names
@@ -77,7 +78,7 @@ def _uploaders(asarray: Any) -> Any:
 
 
 def _pinned_reader(setter: Any) -> Callable[[Any], bool] | None:
-    """It gives a function that says whether its argument is the pinned allocator."""
+    """Return a function that says whether its argument is CuPy's pinned allocator, or None."""
     if getter := getattr(importlib.import_module(_PINNED), "get_pinned_memory_allocator", None):
         return lambda malloc: bool(getter() == malloc)
     if not isinstance(setter, BuiltinFunctionType):
@@ -132,7 +133,7 @@ TABLE = {
 
 @functools.cache
 def parts() -> SimpleNamespace:
-    """What the table names, with None for what is missing. It does not start CUDA."""
+    """Return the parts in `TABLE`, with None for any that is missing. This does not start CUDA."""
     cupy.load()  # for its own error, if there is no CuPy at all
     found = {key: _find(part) for key, part in TABLE.items()}
     missing = [part for key, part in TABLE.items() if found[key] is None and part.is_expected()]
@@ -147,7 +148,7 @@ def parts() -> SimpleNamespace:
 
 
 def report_other_layout() -> None:
-    """Only csrc/clients/cupy_insides.c can check these."""
+    """Warn that the layout checks in csrc/clients/cupy_insides.c have failed."""
     _warn(f"has other C signatures, or another layout of BaseMemory or MemoryPointer, so {_PUBLIC}")
 
 

@@ -1,5 +1,7 @@
-"""CuPy's copies between arrays, and the peers that it enables. They come here only once a pool has
-been paused, or on a machine where some device may not touch another's pages."""
+"""Intercepting CuPy's copies between arrays, and its calls that enable peer access.
+
+This starts only once a pool has been paused, or some device cannot access another's pages.
+"""
 
 import functools
 import os
@@ -39,7 +41,8 @@ def start() -> bool:
 
 
 def _peer_ends(dst: int, src: int) -> tuple[int, int, int, int] | None:
-    """Each address and its device, if a plain copy would fail. It raises for a paused array."""
+    """Return each address with its device if the copy must be a peer copy, and otherwise None.
+    Raise if either address is in a paused pool."""
     for address in (dst, src) if pausing.halted else ():
         if name := pausing.halted.get(_core.pool_id_at(address)):
             raise pausing.paused_array_error(name)

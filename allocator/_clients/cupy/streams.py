@@ -42,7 +42,7 @@ def adopt(stream: Any) -> None:
 
 
 def forget_all() -> None:
-    """From now on streams are left and destroyed unseen, except those that are waiting for it."""
+    """Stop following streams and captures, and destroy the streams that were dropped already."""
     for capture in captures.open_now():
         capture.close()
     _core.forget_streams()
@@ -51,11 +51,11 @@ def forget_all() -> None:
 
 
 def _before_switch(stream: Any) -> None:
-    """This is the last moment at which an external stream's handle is surely valid."""
+    """Scan and leave the current external streams, whose handles may not outlive the switch."""
     external = {i: k for i, k in current_streams().items() if k > 0 and not _core.is_tracked(k)}
     try:
         for index, key in external.items():
-            # It fails for another device's stream, on which CuPy cannot have launched anything.
+            # Asking fails for another device's stream, on which CuPy cannot have launched anything.
             with suppress(runtime.CUDARuntimeError), driver.relaxed(index):
                 if (capture := captures.on_stream(index, key)) and capture.external:
                     capture.scan(key)
@@ -67,7 +67,7 @@ def _before_switch(stream: Any) -> None:
 
 
 def _after_switch(stream: Any, result: Any, error: BaseException | None = None) -> Any:
-    """Another library's capture may use arrays without allocating, so look for one now."""
+    """Look for other libraries' captures now, since one may use arrays without allocating."""
     if error:
         raise error
     captures.at(report_current())
@@ -97,7 +97,7 @@ def _drop_later(stream: Any) -> None:
     _core.notify(stream.device_id)
 
 
-# The methods that C stands in for, each with the steps that it may need before and after
+# The stream methods that C replaces, each with the Python steps that it may call before and after.
 IN_C: dict[str, tuple[_Method, ...]] = {
     "__init__": (),
     "__del__": (_drop_later,),

@@ -40,7 +40,7 @@ class _Patch:
         setattr(self._owner, name, self._wrapper)
 
     def undo(self) -> None:
-        """If other code has wrapped the wrapper since, it stays, and does nothing."""
+        """Restore the original, or only deactivate the wrapper if other code has wrapped it."""
         self._active = False
         if isinstance(self._wrapper, _core.StreamMethod):
             self._wrapper.active = False
@@ -52,7 +52,7 @@ _patches: list[_Patch] = []
 
 
 def set_active(active: bool) -> None:
-    """It does not start CUDA."""
+    """Install or remove the wrappers. This does not start CUDA."""
     if active and not _patches:
         _start()
     elif not active:
@@ -89,7 +89,8 @@ def _start() -> None:
 
 
 def _exported(array: Any) -> Any:
-    """Another library may read the array on a stream that the allocator cannot see."""
+    """Mark the array as exported, since another library may use it on a stream that the allocator
+    cannot see. Return the `super` object that has CuPy's own export methods."""
     if export := getattr(array.data.mem, "_export", None):
         export()
         get_device(array.data.device_id).exported_until = time.monotonic() + PAUSE_AFTER_EXPORT
@@ -110,7 +111,7 @@ def _enter_hook(original: _Method, hook: Any) -> Any:
 
 
 def _without_ours(original: _Method, hook: Any) -> Any:
-    """Everything from the call to `malloc` inward. CuPy's pool has no Python frames there."""
+    """Drop the allocator's frames from the profiler's stack, since CuPy's pool would show none."""
     frames = original(hook)
     while frames and (frames[-1].filename.startswith(_PACKAGE) or _is_contextlib(frames[-1])):
         frames.pop()

@@ -1,4 +1,4 @@
-"""What csrc/clients/torch.c calls with the GIL. An exception here is thrown on as PyTorch's."""
+"""Functions that csrc/clients/torch.c calls with the GIL. It rethrows their errors as PyTorch's."""
 
 from fractions import Fraction
 
@@ -21,7 +21,8 @@ end_graph_pool = graphs.end_pool
 
 
 def serve_from(allocator: Allocator) -> bool:
-    """Returns whether it replaces another, which tensors may have opened again."""
+    """Serve from this allocator, and return whether it replaces another. That one is closed again,
+    since tensors allocated after `uninstall()` may have reopened it."""
     replaced, _allocator[:] = _allocator[:], [allocator]
     _core.torch_use_pool(allocator.default.routes)
     for each in replaced:
@@ -42,11 +43,12 @@ def begin_request(size: int, device: int, stream: int) -> tracing.Finish:
 
 
 def record_stream(address: int, stream: int) -> None:
-    """The default stream has the same handle on every device, and PyTorch does not say which."""
+    """Record a stream's use of a tensor. A default stream is recorded on every device in use, since
+    its handle is the same on all, and PyTorch does not say which it means."""
     for device in [each.index for each in devices_in_use()] if stream <= LEGACY else [None]:
         place = deferred.place_of_use(stream, device)
         streams.report(place.device, stream)
-        # A free is seen to later, when a bare handle can no longer be trusted.
+        # The free is processed later, when a bare handle may no longer be valid.
         keeper = None if streams.is_never_destroyed(place.device, stream) else stream
         _core.record_use_at(address, place, keeper)
 
@@ -67,14 +69,15 @@ def admit_peer(owner: int, user: int) -> None:
 
 
 def figures(device: int) -> dict[str, int]:
-    """Those of all pools together."""
+    """Return the statistics of all the device's pools together."""
     allocator = _allocator[0]
     parts = tuple(each.core for each in allocator.pools_on(device))
     return _core.measure(allocator.budget(device).core, parts)
 
 
 def describe(error: BaseException) -> tuple[bytes, bool]:
-    """Its message, and whether memory ran out. Other libraries look for PyTorch's first words."""
+    """Return the error's message, and whether memory ran out. An out-of-memory message starts as
+    PyTorch's does, since other libraries look for those words."""
     is_oom = isinstance(error, Exhausted)
     if is_oom:
         message = f"CUDA out of memory. {as_cupys(vars(error))}"

@@ -22,7 +22,7 @@ from . import streams
 
 _PoolId = tuple[int, int]
 
-# By device and id. Each lives as long as one of its graphs does.
+# The memory of each of PyTorch's graph pools, by device and pool id. Its graphs keep it alive.
 _shared: weakref.WeakValueDictionary[tuple[int, _PoolId], GraphMemory]
 _shared = weakref.WeakValueDictionary()
 _local = threading.local()
@@ -40,7 +40,7 @@ def begin_pool(index: int, pool_id: _PoolId) -> None:
     def announce() -> None:
         device.announced[pool_id] = _core.ban_fences(index)
 
-    if place.capture:  # around the body of a conditional node
+    if place.capture:  # The body of a conditional node is beginning, inside another capture.
         announce()
     else:
         capturing.begin(device, place.stream, announce)
@@ -52,8 +52,11 @@ def end_pool(index: int, pool_id: _PoolId) -> None:
 
 
 def join_pool(place: Place, *, begun_here: bool = False) -> None:
-    """The body of a conditional node is a capture of its own, which joins as it first allocates.
-    Its memory then lasts as long as the whole graph, whenever the driver destroys the body."""
+    """Add the capture at `place` to the graph pool that PyTorch has announced on this thread.
+
+    The body of a conditional node is a capture of its own, and joins when it first allocates. Its
+    memory then lasts as long as the whole graph, even if the driver destroys the body sooner.
+    """
     pool_id = getattr(_local, "pool_id", None)
     if pool_id and (begun_here or not captures.known(place.capture)):
         with get_device(place.device).lock:
@@ -68,5 +71,5 @@ def _begin(graph: object, begin_capture: Callable[[], None]) -> None:
     try:
         begin_capture()
         join_pool(streams.current_place(), begun_here=True)
-    finally:  # Not every release calls the second hook after a failure.
+    finally:  # Some versions of PyTorch do not call `end_pool` after a failure.
         device.announced.pop(_local.pool_id, None)

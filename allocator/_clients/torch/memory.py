@@ -1,4 +1,4 @@
-"""PyTorch's functions for memory that would not reach a pluggable allocator."""
+"""Replacing those of PyTorch's memory functions that would not reach a pluggable allocator."""
 
 import functools
 import sys

@@ -1,14 +1,15 @@
 """Reporting PyTorch's streams.
 
-It hands out streams from a fixed pool, and never destroys them. Work reaches them unseen, so each
-one that the program has had is in every fence from then on. Any other stream is its owner's.
+PyTorch hands out streams from a fixed pool, and never destroys them. Work reaches them unseen, so
+every fence asks each one that the program has obtained. An external stream is left to its owner.
 """
 
 import functools
 from contextlib import AbstractContextManager
 from typing import Any
 
-# By name, since torch.compile tries to compile any function that names one of its modules.
+# These are imported by name, since torch.compile tries to compile any function that refers to one
+# of PyTorch's modules.
 from torch.cuda import ExternalStream, Stream, StreamContext, current_stream
 
 from ... import _core
@@ -19,26 +20,27 @@ _new_stream = Stream.__new__
 
 
 def watch() -> None:
-    """A stream may read a tensor without ever allocating, so it is reported when it is made."""
+    """Report each stream when it is made, since it may read a tensor without ever allocating."""
 
     @functools.wraps(_new_stream)
     def new(*arguments: Any, **keywords: Any) -> Any:
         return _adopt(_new_stream(*arguments, **keywords))
 
     Stream.__new__ = staticmethod(new)
-    for found in _core.instances(Stream):  # Making one does not count as using CUDA.
+    # Streams may exist already, since making one does not initialise PyTorch's CUDA state.
+    for found in _core.instances(Stream):
         _adopt(found)
 
 
 def _adopt(stream: Any) -> Any:
-    if stream.stream_id != stream.cuda_stream:  # An external one's id is its handle.
+    if stream.stream_id != stream.cuda_stream:  # An external stream's id is its handle.
         _core.track_stream(stream.device_index, stream.cuda_stream, True, True)
     return stream
 
 
 def report(device: int, handle: int) -> None:
     """Track a stream that is given work, if it is one of PyTorch's own."""
-    _core.track_stream(device, 0, True, True)  # Its default stream gets work unseen too.
+    _core.track_stream(device, 0, True, True)  # PyTorch's default stream gets work unseen too.
     if handle > PER_THREAD and not _core.is_tracked(handle) and handle in _pooled(device):
         _core.track_stream(device, handle, True, True)
 
@@ -49,8 +51,11 @@ def is_never_destroyed(device: int, handle: int) -> bool:
 
 @functools.cache
 def _pooled(device: int) -> set[int]:
-    """C++ code, such as NCCL's process group, takes its streams without a word. So go round each
-    priority's streams twice: once to count them, and once to leave the same one next in turn."""
+    """Return the handles of all the streams in PyTorch's pool for the device.
+
+    C++ code, such as NCCL's process group, takes streams unseen. This cycles through each priority
+    twice: once to count its streams, and once more to leave the same one next in turn.
+    """
 
     def take(priority: int) -> int:
         return int(_new_stream(Stream, device, priority).cuda_stream)

@@ -29,7 +29,8 @@ def _addresses(*names: str, first: ctypes.CDLL | None = None) -> tuple[int, ...]
 
 
 def for_peers() -> tuple[int, ...]:
-    """The current allocator, two of its methods and the peer copy; nothing if any is hidden."""
+    """Return the addresses of the current allocator, two of its methods and the peer copy, or () if
+    any of them is hidden."""
     try:
         process = ctypes.CDLL(None)  # PyTorch's own calls go to a preloaded runtime first.
         current, *functions = _addresses(*_FOR_PEERS, "cudaMemcpyPeerAsync", first=process)
