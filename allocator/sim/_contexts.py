@@ -63,7 +63,7 @@ class Contexts:
             thread = self._threads[get_ident()] = Thread(_libcuda.thread_serial())
         return thread
 
-    def run_callback(self, kind: str | None) -> None:
+    def mark_in_callback(self, kind: str | None) -> None:
         """Mark the calling thread as inside a callback, or with None as out of it again."""
         thread = self.thread()
         thread.callback = kind

@@ -19,7 +19,7 @@ class ArgumentReader:
     def sizes(self, arguments: Sequence[Any]) -> tuple[int, ...]:
         return tuple(map(self._size, arguments))
 
-    def sort(
+    def classify(
         self, arguments: Sequence[Any], packed: list[bytes], constant: frozenset[int]
     ) -> tuple[list[Span], list[bytes], list[Span]]:
         """Return the arrays' spans, the arguments that may hide pointers, and the writable spans.

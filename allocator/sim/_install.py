@@ -20,7 +20,7 @@ from allocator.sim._runtime import runtime_functions
 
 Function = Callable[..., Any]
 
-_OLDEST_DRIVER = 13000
+_DEFAULT_DRIVER = 13000  # unless CuPy was built for a newer CUDA
 # Functions that never reach CUDA.
 _HARMLESS = ("check_", "make_", "get_build_version", "_is_cuda_python", "_export_enum", "__")
 _WRITTEN_IN_C: dict[str, tuple[Function, int]] = {
@@ -45,7 +45,7 @@ def take_over(capacity: int, devices: int, strict: bool) -> Machine:
     runtime = import_module("cupy_backends.cuda.api.runtime")
     driver = import_module("cupy_backends.cuda.api.driver")
     version = driver.get_build_version()
-    machine = Machine(capacity, devices, strict, max(version, _OLDEST_DRIVER))
+    machine = Machine(capacity, devices, strict, max(version, _DEFAULT_DRIVER))
 
     # CuPy still asks its own copy of the runtime for error messages. Make that copy look for a
     # driver now and give up for good, so that it cannot start the simulated one at a later error.

@@ -44,7 +44,7 @@ def driver_functions(machine: Machine, driver: ModuleType) -> dict[str, Function
         if sizes not in kernel.signatures:
             kernel.signatures[sizes] = machine.functions.create(kernel.name, sizes)
         typed = read_launch(kernel.signatures[sizes], shape, parameters, extra)
-        arrays, untyped, outputs = kernel.reader.sort(
+        arrays, untyped, outputs = kernel.reader.classify(
             _caller.arguments, typed.arguments, kernel.constant
         )
         machine.commands.launch_kernel(typed, arrays, untyped, stream, outputs)
@@ -98,13 +98,13 @@ def skip_compilation(cupy: ModuleType) -> None:
 
         def __call__(self, grid: Any, block: Any, args: Any, *more: Any, **named: Any) -> None:
             call = super().__call__
-            self._noting(args, lambda: call(grid, block, args, *more, **named))
+            self._launch_as_current(args, lambda: call(grid, block, args, *more, **named))
 
         def linear_launch(self, size: int, args: Any, *more: Any, **named: Any) -> None:
             call = super().linear_launch
-            self._noting(args, lambda: call(size, args, *more, **named))
+            self._launch_as_current(args, lambda: call(size, args, *more, **named))
 
-        def _noting(self, arguments: Sequence[Any], launch: Callable[[], None]) -> None:
+        def _launch_as_current(self, arguments: Sequence[Any], launch: Callable[[], None]) -> None:
             outer = _caller.kernel, _caller.arguments  # a destructor may launch inside a launch
             try:
                 _caller.kernel, _caller.arguments = self, arguments

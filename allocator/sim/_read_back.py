@@ -20,8 +20,8 @@ from allocator.sim._notes import SHAPES, note
 _SCANS = "cupy_bsum", "cupy_scan"
 _COUNTS = "cupy_sum", *_SCANS
 _SELECTIONS = "cupy_getitem_mask", "cupy_nonzero"
-_TRUE_IF_WELL = "cupy_all", "cupy_isfinite"
-_CHECKS = "cupy_count_nonzero", *_TRUE_IF_WELL
+_TRUE_IF_VALID = "cupy_all", "cupy_isfinite"
+_CHECKS = "cupy_count_nonzero", *_TRUE_IF_VALID
 _SAMPLING = "cupy.random._generator"
 
 
@@ -65,7 +65,7 @@ class ReadBack(threading.local):
         elif module == _SAMPLING and host.dtype.kind != "b":
             host[...] = host.dtype.kind == "f"  # Probabilities sum to 1, and no sample is rejected.
         elif _is_within(caller, "cupy", "cupyx") and module != "cupy":  # not `asnumpy`
-            host[...] = self._kernel.startswith(_TRUE_IF_WELL)
+            host[...] = self._kernel.startswith(_TRUE_IF_VALID)
             if host.dtype.kind in "iu" and not self._kernel.startswith(_CHECKS):
                 _warn_once()
 

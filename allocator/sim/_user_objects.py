@@ -131,11 +131,11 @@ class UserObjects:
     def _destroy(self, dead: UserObject) -> None:
         if is_finalizing():
             return  # At exit, the destructor's code may be gone.
-        self._contexts.run_callback("a user object's destructor")
+        self._contexts.mark_in_callback("a user object's destructor")
         try:
             _Destructor(dead.destructor)(dead.pointer)
         finally:
-            self._contexts.run_callback(None)
+            self._contexts.mark_in_callback(None)
 
     def _start_timer(self) -> None:
         if self.waiting and not self.late and not self._has_timer and not is_finalizing():

@@ -318,11 +318,11 @@ class Scheduler:
 
     def _call_host(self, operation: Operation, host: HostCall) -> None:
         function, args = host.call
-        _libcuda.locked(self._contexts.run_callback, "a host function")
+        _libcuda.locked(self._contexts.mark_in_callback, "a host function")
         try:
             function(*args)
         finally:
-            _libcuda.locked(self._contexts.run_callback, None)
+            _libcuda.locked(self._contexts.mark_in_callback, None)
             _libcuda.locked(self._finish, operation)
 
     def _finish(self, operation: Operation) -> None:
