@@ -21,12 +21,16 @@ from .services.habits import service
 _LARGEST = 6 * MiB
 
 
-def _of_service(program: running.Service, cupys: running.Outcome, options: dict) -> list[str]:
+def _service_complaints(
+    program: running.Service, cupys: running.Outcome, options: dict
+) -> list[str]:
     wrong = running.run(program, options).wrong_bytes
     return [f"{wrong} wrong bytes"] * bool(wrong and not cupys.wrong_bytes)
 
 
-def _of_graphs(program: graphs.GraphProgram, cupys: running.Outcome, options: dict) -> list[str]:
+def _graph_complaints(
+    program: graphs.GraphProgram, cupys: running.Outcome, options: dict
+) -> list[str]:
     """The quarantine can leave a full device with segments to give back, and that waits for all
     work. So a program with an endless job is tried on a small device only without the job."""
     if not program.job:
@@ -63,8 +67,8 @@ def main() -> None:
                 captured, temporaries=sizes, graphs=min(captured.graphs, 2)
             )
         checks = {
-            served: partial(_of_service, served, running.run(served, None)),
-            captured: partial(_of_graphs, captured, graphs.run(captured, None)),
+            served: partial(_service_complaints, served, running.run(served, None)),
+            captured: partial(_graph_complaints, captured, graphs.run(captured, None)),
         }
         for program, check in checks.items():
             for expandable in False, True:

@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from mmap import PAGESIZE
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,20 @@ def installed(options: Mapping[str, Any] | None) -> Iterator[Any]:
         pool.free_all_blocks()
         allocator.uninstall()
         cupy.cuda.set_allocator(previous)
+
+
+def cupys_pinned_pool(sizes: list[int]) -> Any:
+    """Return a fresh pinned pool of CuPy's, which appends to `sizes` whenever it pins memory."""
+
+    def pin(size: int) -> Any:
+        sizes.append(size)
+        return cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
+
+    return cupy.cuda.PinnedMemoryPool(pin)
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * PAGESIZE
 
 
 def own_clock() -> Callable[[], float]:

@@ -34,13 +34,8 @@ def workloads(scale: int) -> dict[str, Steps]:
 def held(steps: Steps, ours: bool) -> tuple[int, int]:
     """The most bytes held, and how often memory was pinned."""
     pinned: list[int] = []
-
-    def pin(size: int) -> Any:
-        pinned.append(size)
-        return cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
-
     with harness.installed({"pinned": ours}):
-        pool = cupy.get_default_pinned_memory_pool() if ours else cupy.cuda.PinnedMemoryPool(pin)
+        pool = cupy.get_default_pinned_memory_pool() if ours else harness.cupys_pinned_pool(pinned)
         for sizes in steps:
             list(map(pool.malloc, sizes))
         if ours:

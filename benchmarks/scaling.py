@@ -1,11 +1,9 @@
 """How time and host memory grow with the size of the job, and with time."""
 
-import os
 import sys
 import time
 import tracemalloc
 from functools import partial
-from pathlib import Path
 
 import allocator
 from allocator._cli import console
@@ -13,7 +11,7 @@ from allocator._cuda.cupy import cupy
 from allocator._sizes import format_bytes
 
 from . import harness, speed
-from .harness import interleave, nanoseconds
+from .harness import interleave, nanoseconds, resident_bytes
 from .jobs import JOBS
 
 _SMALL_SIZES = 12  # up to 2**12 bytes, so that a million blocks fit any GPU
@@ -42,10 +40,6 @@ def bookkeeping(count: int) -> None:
     tracemalloc.stop()
     required = sys.getsizeof(blocks[0]) + sys.getsizeof(cupy.cuda.BaseMemory())
     print(f"Bookkeeping: {used / count - required:.0f} bytes a block, at {count:,} blocks\n")
-
-
-def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def host_memory_over_time(operations: int) -> None:

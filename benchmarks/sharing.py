@@ -3,8 +3,6 @@
 import multiprocessing
 import os
 import time
-from mmap import PAGESIZE
-from pathlib import Path
 
 import numpy
 
@@ -21,8 +19,7 @@ STAGES = 5
 
 def usage() -> tuple[int, int]:
     """This process's resident bytes and open descriptors."""
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return pages * PAGESIZE, len(os.listdir("/proc/self/fd"))
+    return harness.resident_bytes(), len(os.listdir("/proc/self/fd"))
 
 
 def read(handles, reports, simulated: bool) -> None:

@@ -240,10 +240,6 @@ def run(service: Service, options: Mapping[str, Any] | None) -> Outcome:
     """Run a service on our pools with `options`, or on CuPy's own if they are None."""
     sim, pinned_sizes = allocator.sim.current(), []
 
-    def pin(size: int) -> Any:
-        pinned_sizes.append(size)
-        return cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
-
     def serve() -> None:
         sim.reset_peak()
         held_before = sim.used_bytes
@@ -257,7 +253,7 @@ def run(service: Service, options: Mapping[str, Any] | None) -> Outcome:
         warnings.simplefilter("ignore", DeprecationWarning)
         ours = options is not None
         if not ours:
-            cleanup.enter_context(_pinning_with(cupy.cuda.PinnedMemoryPool(pin)))
+            cleanup.enter_context(_pinning_with(harness.cupys_pinned_pool(pinned_sizes)))
         pool = cleanup.enter_context(harness.installed(options))
         cleanup.callback(_empty_second_device, pool)
         program = _Run(service, cleanup)
