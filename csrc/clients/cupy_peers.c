@@ -5,8 +5,6 @@
  */
 #include "clients.h"
 
-#include <link.h>
-
 /* cudaMemcpyDefault, which CuPy passes only for a copy between two of its pointers */
 enum { KIND_DEFAULT = 4 };
 enum { COPY, COPY_ASYNC, ENABLE_PEER, ROUTES };
@@ -50,29 +48,18 @@ static const struct {
 };
 
 typedef struct {
-    const char *path;
     void *value, **slot;
     int matches;
 } Search;
 
-static int search_writable_data(struct dl_phdr_info *library, size_t UNUSED(size), void *argument)
+static void note_if_equal(void **slot, void *context)
 {
-    Search *search = argument;
+    Search *search = context;
 
-    if (strcmp(library->dlpi_name, search->path))
-        return 0;
-    for (int i = 0; i < library->dlpi_phnum; i++) {
-        const ElfW(Phdr) *segment = &library->dlpi_phdr[i];
-        uintptr_t start = library->dlpi_addr + segment->p_vaddr, end = start + segment->p_memsz;
-        if (segment->p_type != PT_LOAD || !(segment->p_flags & PF_W))
-            continue;
-        for (void **slot = (void **)(start & -sizeof *slot); (uintptr_t)(slot + 1) <= end; slot++)
-            if (*slot == search->value) {
-                search->slot = slot;
-                search->matches++;
-            }
+    if (*slot == search->value) {
+        search->slot = slot;
+        search->matches++;
     }
-    return 1;
 }
 
 /* Replaces the library's pointer to a function. It changes nothing, and returns False, unless the
@@ -89,9 +76,8 @@ static PyObject *cupy_reroute(PyObject *UNUSED(module), PyObject *arguments)
     if (routes[index].handler)
         Py_RETURN_TRUE;
 
-    Search search = {.path = PyBytes_AS_STRING(path),
-                     .value = PyCapsule_GetPointer(capsule, replacements[index].signature)};
-    dl_iterate_phdr(search_writable_data, &search);
+    Search search = {.value = PyCapsule_GetPointer(capsule, replacements[index].signature)};
+    library_visit_variables(PyBytes_AS_STRING(path), note_if_equal, &search);
     if (search.matches != 1)
         Py_RETURN_FALSE;
     routes[index].original = search.value;
