@@ -44,7 +44,7 @@ static inline PyObject *allocate(RoutesObject *pool, PyObject *request)
     } else if (LIKELY(driver.capture_info)) {
         if (UNLIKELY(!cupy_current_place(&place)))
             return NULL;
-        Stack *stack = UNLIKELY(LOAD(stack_frames)) && size ? stack_of_caller() : NULL;
+        Stack *stack = UNLIKELY(LOAD(records_stacks)) && size ? stack_of_caller() : NULL;
         Block *block = LIKELY(size) ? pool_alloc(&pool->routes, size, &place, true, stack) : NULL;
         if (LIKELY(block) || (!size && serves(pool, &place)))
             return cupy_wrap(block, &place);

@@ -151,7 +151,7 @@ static uint64_t allocate(size_t size, int device, intptr_t stream)
         return 0;
 
     RoutesObject *pool = pool_as_noted(default_pool());
-    bool needs_gil = !pool || LOAD(stack_frames);
+    bool needs_gil = !pool || LOAD(records_stacks);
     Block *block = UNLIKELY(needs_gil) ? NULL : take_cached(pool, size, device, stream, false);
     uint64_t address = LIKELY(block) ? block_address(block) : 0;
     if (UNLIKELY(!block)) {

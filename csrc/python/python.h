@@ -106,7 +106,7 @@ static inline void object_free(void *object)
 /* stacks.c: Python call stacks. */
 
 enum { MAX_FRAMES = 128 };
-extern int stack_frames; /* whether to record stacks; 0 while history is off */
+extern bool records_stacks; /* false while history is off */
 extern PyMethodDef stack_functions[];
 /* Returns a new reference, or NULL with no error set, since history never fails a request. */
 Stack *stack_of_caller(void);

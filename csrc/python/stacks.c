@@ -15,7 +15,7 @@ typedef struct {
     Frame frames[];
 } PythonStack;
 
-int stack_frames;
+bool records_stacks;
 static int max_frames;
 static PyObject *label_variable;
 static PyObject *own_folders;        /* where the slow path's source files are */
@@ -89,7 +89,7 @@ Stack *stack_with_note(PyObject *note)
     Frame frames[MAX_FRAMES];
     PythonStack model = {.head.thread = thread_serial(), .note = note};
 
-    if (!LOAD(stack_frames))
+    if (!LOAD(records_stacks))
         return NULL;
     model.depth = read_frames(frames, LOAD(max_frames));
     if (PyContextVar_Get(label_variable, Py_None, &model.label) < 0) {
@@ -167,7 +167,7 @@ static PyObject *set_history(PyObject *UNUSED(module), PyObject *arguments)
         stack_release(recent[i]);
     if (restarted) {
         STORE(max_frames, frames);
-        STORE(stack_frames, capacity != 0);
+        STORE(records_stacks, capacity != 0);
     }
     runtime_unlock();
     stacks_collect();
