@@ -51,12 +51,10 @@ class Options(_Settings):
     overflow: int = 0
     debug: bool = False
 
-    def updated(self, given: Mapping[str, Any]) -> "Options":
-        return dataclasses.replace(self, **given)
-
     def for_named_pool(self, given: Mapping[str, Any]) -> "Options":
         """Return a named pool's options. It inherits all but `limit`, `max_cache` and `reserve`."""
-        return self.updated({"limit": 0, "max_cache": None, "reserve": 0} | over_backing(given))
+        own: dict[str, Any] = {"limit": 0, "max_cache": None, "reserve": 0} | over_backing(given)
+        return dataclasses.replace(self, **own)
 
     def require_consistent(self) -> None:
         """Raise if options conflict. A share is not compared with bytes, which needs a device."""

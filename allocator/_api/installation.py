@@ -85,24 +85,24 @@ def install(*, allocator: RawAllocator | None = None, **options: object) -> "Cac
 
         chosen = choose_pinning(pinning)
         pool = CachingPool(allocator, **options)
-        previous = _Installation(pool, defaults.pool(), defaults.global_malloc(), chosen)
+        installation = _Installation(pool, defaults.pool(), defaults.global_malloc(), chosen)
         if chosen.pinned:
             from .._clients.cupy.pinned import CachingPinnedPool
 
-            previous.pinned_pool = CachingPinnedPool(chosen.pinned_limit)
-            pool._allocator.pinned = previous.pinned_pool.state
-        active = getattr(previous.previous_malloc, "__self__", None)
+            installation.pinned_pool = CachingPinnedPool(chosen.pinned_limit)
+            pool._allocator.pinned = installation.pinned_pool.state
+        active = getattr(installation.previous_malloc, "__self__", None)
         replaced = [
             old
-            for old in dict.fromkeys((active, previous.previous_pool))
+            for old in dict.fromkeys((active, installation.previous_pool))
             if isinstance(old, cupy.cuda.MemoryPool)
         ]
         pool._allocator.old_pools = CuPyPools(
             [old for old in replaced if not isinstance(old, CachingPool)],
             replaced[0] if replaced and not pool._limit_was_given else None,
         )
-        _make_default(previous)
-        _current = previous
+        _make_default(installation)
+        _current = installation
         _latest[:] = [pool._allocator]
         for listener in listeners:
             listener(pool._allocator)

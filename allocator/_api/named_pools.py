@@ -81,7 +81,7 @@ class Pool(CuPyPoolMethods):
         if keep not in (True, False):
             raise TypeError(f"keep must be True or False, not {keep!r}")
         self._state.require_open()
-        with _observed(), self._minding_red_zones(pause=True):
+        with _observed(), self._preserving_red_zones(pause=True):
             pausing.pause(self._allocator, self._state, keep)
 
     def resume(self) -> None:
@@ -90,10 +90,10 @@ class Pool(CuPyPoolMethods):
         If there is no room it raises `OutOfMemoryError`. The pool then stays paused, and loses
         nothing.
         """
-        with _observed(), cupys_errors(), self._minding_red_zones(pause=False):
+        with _observed(), cupys_errors(), self._preserving_red_zones(pause=False):
             pausing.resume(self._allocator, self._state)
 
-    def _minding_red_zones(self, pause: bool) -> AbstractContextManager[None]:
+    def _preserving_red_zones(self, pause: bool) -> AbstractContextManager[None]:
         if not self._state.options.debug:
             return nullcontext()
         from .._debug import layer

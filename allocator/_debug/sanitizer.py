@@ -39,7 +39,7 @@ _References = _structure(c_uint16, c_uint16, c_uint32, c_size_t, c_size_t, c_voi
 _VersionTable = _structure(c_size_t, c_uint32, c_uint32, c_void_p)
 
 
-def _for_good(value: Any) -> int:
+def _leak(value: Any) -> int:
     """Leak a ctypes object and return its address. The tool may use it after Python has ended."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return ctypes.cast(value, c_void_p).value or 0
@@ -50,22 +50,20 @@ def _create_domain(library: ctypes.CDLL) -> int | None:
 
     def get_functions(module: int, table: Any, length: Any) -> bool:
         if module in functions and table:
-            first, step = _for_good(functions[module]), ctypes.sizeof(c_size_t)
+            first, step = _leak(functions[module]), ctypes.sizeof(c_size_t)
             slots = range(first + step, first + _SLOTS * step, step)
-            table[0] = _for_good((c_size_t * (_SLOTS + 1))(0, *slots))
+            table[0] = _leak((c_size_t * (_SLOTS + 1))(0, *slots))
         if module in functions and length:
             length[0] = _SLOTS
         return module in functions
 
-    note_version = _for_good(CFUNCTYPE(None, c_uint32)(lambda version: None))
+    note_version = _leak(CFUNCTYPE(None, c_uint32)(lambda version: None))
     version = _VersionTable(ctypes.sizeof(_VersionTable), _VERSION, 0, note_version)
     tables = {
-        _CALLBACKS_TABLE: _for_good(
-            _Words(ctypes.sizeof(_Words), _for_good(_Getter(get_functions)))
-        ),
-        _VERSION_TABLE: _for_good(ctypes.pointer(version)),
+        _CALLBACKS_TABLE: _leak(_Words(ctypes.sizeof(_Words), _leak(_Getter(get_functions)))),
+        _VERSION_TABLE: _leak(ctypes.pointer(version)),
     }
-    get_table = _for_good(CFUNCTYPE(c_void_p, c_uint32)(tables.get))
+    get_table = _leak(CFUNCTYPE(c_void_p, c_uint32)(tables.get))
     is_ready = library.InitializeInjectionNvtx2(c_void_p(get_table))
     if not (is_ready and (create := functions[_DOMAIN_MODULE][_CREATE_DOMAIN])):
         return None
@@ -99,10 +97,10 @@ def _tool() -> _Tool | None:
     if (domain := _create_domain(library)) is None:
         return None
     functions = (c_size_t * _SLOTS)()
-    segment = _for_good((c_size_t * 3)(1, _SLOTS, _for_good(functions)))
+    segment = _leak((c_size_t * 3)(1, _SLOTS, _leak(functions)))
     module = _Module(_VERSION, ctypes.sizeof(_Module), _MEMORY_MODULE, _MEMORY_VERSION, 1, segment)
     needed = _REGISTER_HEAP, _UNREGISTER_HEAP, _REGISTER_REGIONS, _UNREGISTER_REGIONS
-    is_ready = initialize(c_void_p(_for_good(ctypes.pointer(module))))
+    is_ready = initialize(c_void_p(_leak(ctypes.pointer(module))))
     return _Tool(domain, functions) if is_ready and all(functions[n] for n in needed) else None
 
 

@@ -31,7 +31,7 @@ class _Kept:
 _ONLY_KEPT = _Kept(object()).references()
 # Both are keyed by the plan's id. The second has only plans that still have their work areas.
 _kept: weakref.WeakValueDictionary[int, _Kept] = weakref.WeakValueDictionary()
-_whole: dict[int, weakref.ref[_Kept]] = {}
+_with_work_areas: dict[int, weakref.ref[_Kept]] = {}
 
 
 def _own_cache() -> Any:
@@ -46,15 +46,15 @@ def keep_plans(capture: Capture) -> None:
     for _, node in [] if _exiting else list(cache):
         if not (kept := _kept.get(key := id(node.plan))):
             _kept[key] = kept = _Kept(node.plan)
-            _whole[key] = weakref.ref(kept)
+            _with_work_areas[key] = weakref.ref(kept)
         capture.keep(kept)
 
 
 def free_unused_work_areas() -> None:
-    for key, reference in _whole.copy().items() if _whole else ():
+    for key, reference in _with_work_areas.copy().items() if _with_work_areas else ():
         kept = reference()
         if not kept or kept.references() <= _ONLY_KEPT:
-            _whole.pop(key, None)
+            _with_work_areas.pop(key, None)
             for area in _work_areas(kept.plan) if kept else []:
                 if hasattr(area.mem, "_record_use"):  # No other pool would hold it for the graph.
                     area.mem.free()

@@ -30,6 +30,6 @@ def attach(allocator: Allocator) -> None:
     torch._C._cuda_changeCurrentAllocator(pluggable)
     if for_peers := symbols.for_peers():
         _core.torch_override_methods(*for_peers)
-    memory.answer()
+    memory.replace_functions()
     streams.watch()
     graphs.watch()

@@ -10,7 +10,7 @@ from torch.cuda import _get_device_index, empty_cache
 from . import callbacks
 
 
-def answer() -> None:
+def replace_functions() -> None:
     # Up to PyTorch 2.9, torch.compile's autotuner fails without these two.
     _replace("torch.cuda", "memory_allocated", _reader("allocated_bytes"))
     _replace("torch.cuda", "max_memory_allocated", _reader("peak_allocated_bytes"))

@@ -5,12 +5,11 @@ every fence asks each one that the program has obtained. An external stream is l
 """
 
 import functools
-from contextlib import AbstractContextManager
 from typing import Any
 
 # These are imported by name, since torch.compile tries to compile any function that refers to one
 # of PyTorch's modules.
-from torch.cuda import ExternalStream, Stream, StreamContext, current_stream
+from torch.cuda import Stream, current_stream
 
 from ... import _core
 from ..._cuda import driver
@@ -80,9 +79,3 @@ def place_of(device: int, handle: int) -> Place:
 def current_place(device: int | None = None) -> Place:
     stream = current_stream(device)
     return place_of(stream.device_index, stream.cuda_stream)
-
-
-def using(device: int, handle: int) -> AbstractContextManager[None]:
-    """Makes another library's stream PyTorch's current one."""
-    context: AbstractContextManager[None] = StreamContext(ExternalStream(handle, device))
-    return context
