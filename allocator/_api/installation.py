@@ -9,7 +9,7 @@ from .._clients.cupy import defaults
 from .._clients.cupy.old_pools import CuPyPools
 from .._cuda.cupy import cupy
 from .._device.device import devices_in_use
-from .._options import PinnedOptions, choose_pinning, parse_options, take_pinned
+from .._options import PinnedOptions, choose_pinning, over_backing, parse_options, take_pinned
 from .._pools import registry
 from .._pools.pool import Allocator
 from .._slow_path import emptying, lifetime
@@ -127,7 +127,7 @@ def _over_launcher_options(raw: RawAllocator | None, options: dict[str, Any]) ->
         in_force = vars(current.pool._allocator.options) | vars(current.pinning)
         if raw is not None or in_force | options != in_force:
             uninstall()
-    return flags | options
+    return flags | over_backing(options)
 
 
 def uninstall() -> None:

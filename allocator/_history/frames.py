@@ -39,7 +39,7 @@ _NATIVE_CULPRITS = re.compile(r"torch::autograd::\S*::apply\b"), re.compile(r"at
 _NATIVE_PLUMBING = re.compile(r"torch::unwind|CapturedTraceback|gather_with_cpp|CachingAllocator")
 _PACKAGE_PATH = re.compile(r".*/(?:site|dist)-packages/(.+)")
 _LAUNCHER = re.compile(
-    r"^<frozen runpy>$|/runpy\.py$|/allocator/(?:_cli/\w+|__main__)\.py$|/cupy-allocator$"
+    r"^<frozen runpy>$|/runpy\.py$|/allocator/(?:_cli/[\w/]+|__main__)\.py$|/cupy-allocator$"
 )
 
 

@@ -27,18 +27,23 @@ class _ThreadHook:
         self.previous = threading.excepthook
 
     def __call__(self, arguments: threading.ExceptHookArgs) -> object:
-        now = time.time_ns() // 1000
-        _ended_threads.extend(Uncaught(size, now) for size in _sizes_in(arguments.exc_value))
+        if self is _hook:  # An older one stays in the chain if the program has wrapped it.
+            now = time.time_ns() // 1000
+            _ended_threads.extend(Uncaught(size, now) for size in _sizes_in(arguments.exc_value))
         return self.previous(arguments)
+
+
+_hook: _ThreadHook | None = None
 
 
 def watch_threads(is_on: bool) -> None:
     """Start or stop noting the errors that end threads. Python keeps only the main thread's."""
+    global _hook
     _ended_threads.clear()
     if isinstance(threading.excepthook, _ThreadHook):
         threading.excepthook = threading.excepthook.previous
-    if is_on:
-        threading.excepthook = _ThreadHook()
+    if _hook := _ThreadHook() if is_on else None:
+        threading.excepthook = _hook
 
 
 def so_far() -> list[Uncaught]:

@@ -32,7 +32,7 @@ def borrow_if_room_is_short(request: Request) -> _core.Block | None:
     # This cheap upper bound avoids a walk over all graphs.
     if not is_short(pool.core.reserved - pool.core.allocated):
         return None
-    peers = {each: memory for each, memory in lenders.items() if each.home == capture.home}
+    peers = {each: memory for each, memory in lenders.copy().items() if each.home == capture.home}
     shared = _shared.get(pool)
     blocks = [row for m in peers.values() for t in m.temporaries for row in t.blocks]
     if shared and any(memory in shared.written for memory in peers.values()):
@@ -83,7 +83,7 @@ def borrow_for_array(request: Request) -> _core.Block | None:
             return None
         for lender in own:
             _join(shared, lender)
-        homes = {each.home for each in lenders if lenders[each] in shared.written}
+        homes = {each.home for each, memory in lenders.copy().items() if memory in shared.written}
         fits = [
             (size, address, key)
             for key, arena in shared.arenas.items()

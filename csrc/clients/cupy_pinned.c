@@ -26,10 +26,12 @@ static PyObject *pinned_free(PinnedObject *self, PyObject *UNUSED(nothing))
     int device = this_thread && this_thread->last ? this_thread->last->device : 0;
     if (block && self->is_staged) {
         model_unpin(core_of(block->segment->account)->model, block->requested, heap.now++);
+        core_log_block(block, ACTION_FREE_REQUESTED, block->stack);
         core_return(block);
     }
     runtime_unlock();
     if (block && !self->is_staged) {
+        net_freed -= block->size; /* It counts only device memory. */
         cupy_place_in_destructor(&place, device);
         python_free(block, &place);
     }
@@ -190,6 +192,7 @@ static PyObject *pinned_malloc(PyObject *state, PyObject *arguments, PyObject *k
     if ((memory->block = take(state, size, memory->is_staged))) {
         memory->ptr = block_address(memory->block);
         memory->size = memory->block->size;
+        net_freed += memory->size; /* It counts only device memory. */
         runtime_lock();
         reuse_note_pinned(memory->block, this_thread);
         runtime_unlock();

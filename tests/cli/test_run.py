@@ -35,6 +35,15 @@ print(*(settings[name] for name in ("max_fragments", "max_cache", "expandable", 
     assert run(source, *flags, env=env).stdout == "True\n3 2000000000 True False\n"
 
 
+def test_the_kind_of_memory_in_code_replaces_that_of_a_flag(run):
+    source = """
+import allocator
+allocator.install(expandable=True)
+print(allocator.memory_snapshot()["allocator_settings"]["expandable"])
+"""
+    assert run(source, "--managed").stdout == "True\n"
+
+
 def test_the_report_is_written_when_the_program_dies_of_out_of_memory(run, tmp_path):
     source = """
 import allocator, cupy

@@ -88,12 +88,14 @@ def test_kernels_compute_on_evicted_memory(cache):
 
 
 @pytest.mark.parametrize("times", [1, 3])
-def test_eviction_goes_on_though_other_threads_take_the_room_first(any_pool, times):
-    size, taken = 16 * MiB, []
+@pytest.mark.parametrize("to_host", [False, True])
+def test_eviction_goes_on_though_other_threads_take_the_room_first(any_pool, times, to_host):
+    size, taken, on_host = 16 * MiB, [], []
     any_pool.set_limit(10 * size)
     chunks = [empty(size) for _ in range(10)]
 
     def spill():
+        on_host.append(cupy.cuda.alloc_pinned_memory(size * to_host))
         chunks.pop()
         if len(taken) < times:
             taken.append(None)

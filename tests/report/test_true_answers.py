@@ -1,6 +1,7 @@
 """What the page says of real programs is true, at any moment and any width."""
 
 import asyncio
+import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -80,11 +81,15 @@ def test_a_failure_that_ends_a_thread_is_fatal(report, monkeypatch):
     allocator.record_history(False)
     monkeypatch.setattr(threading, "excepthook", (seen := []).append)
     allocator.record_history()
+    threading.excepthook = functools.partial(threading.excepthook)  # The program wraps our hook.
+    allocator.record_history()
+    with pytest.raises(MemoryError):
+        helper(9000)
     thread = threading.Thread(target=helper, args=[9000])
     thread.start(), thread.join()
     with pytest.raises(MemoryError):
         helper(9000)
-    assert (caught_flags(), len(seen)) == ([False, True], 1)
+    assert (caught_flags(), len(seen)) == ([True, False, True], 1)
     assert text(report(), "#failures summary").startswith("Out of memory.")
 
 
