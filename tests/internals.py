@@ -48,6 +48,7 @@ from allocator._slow_path import lifetime
 from allocator._stores import backings, extents, page_sizes, pages, segment_sizes
 from allocator._text import printable
 from allocator.sim import _latencies as latencies
+from allocator.sim._libcuda import locked as in_simulated_call
 
 
 def device_pools():

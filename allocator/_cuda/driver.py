@@ -22,11 +22,11 @@ _ENTRY_POINTS = (
     *("cuGraphChildGraphNodeGetGraph", "cuStreamCreate", "cuStreamDestroy"),
     *("cuStreamBeginCapture", "cuStreamEndCapture", "cuGraphDestroy"),
     *("cuUserObjectCreate", "cuGraphRetainUserObject"),
-    *("cuFuncGetParamInfo", "cuKernelGetParamInfo"),
+    *("cuFuncGetParamInfo", "cuKernelGetParamInfo", "simIsInCall"),
 )
-_EXPORTED = _ENTRY_POINTS[:3]
+_EXPORTED = *_ENTRY_POINTS[:3], _ENTRY_POINTS[-1]
 _API_VERSION = 12000
-_LATER_VERSIONS = dict.fromkeys(_ENTRY_POINTS[-2:], 12040)
+_LATER_VERSIONS = dict.fromkeys(_ENTRY_POINTS[-3:-1], 12040)
 
 
 class DriverError(RuntimeError):
@@ -57,7 +57,7 @@ def call(function: Any, *arguments: object) -> Any:
 def entry_point(name: str) -> int:
     """Return the address of a driver function, or 0 if this driver lacks it."""
     if name in _EXPORTED:
-        return ctypes.cast(getattr(libcuda(), name), ctypes.c_void_p).value or 0
+        return ctypes.cast(getattr(libcuda(), name, None), ctypes.c_void_p).value or 0
     version = _LATER_VERSIONS.get(name, _API_VERSION)
     if version > _API_VERSION and version > call(bindings.cuDriverGetVersion):
         return 0

@@ -154,7 +154,8 @@ static PyObject *drop_call(PyObject *self, PyObject *const *arguments, size_t co
     runtime_lock();
     Stream *stream = stream_tracked(handle);
     bool is_used = stream && stream_was_used(stream);
-    bool may_end = !is_used || (thread_calls_cuda && !open_captures.count && driver.capture_info);
+    bool may_end =
+        !is_used || (destructor_may_call_cuda() && !open_captures.count && driver.capture_info);
     runtime_unlock();
     if (is_used && may_end)
         may_end = !driver_enter(-1, &state);

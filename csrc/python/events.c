@@ -53,7 +53,7 @@ void events_process_later(void)
 
 void events_process(int device)
 {
-    if (handler && thread_calls_cuda && python_reachable()) {
+    if (handler && destructor_may_call_cuda() && python_reachable()) {
         call_from_destructor(handler, "(i)", device);
         abandon_own_frees(); /* The handler may have been interrupted. */
     } else {

@@ -128,6 +128,11 @@ extern bool events_scheduled;
 extern _Thread_local bool thread_calls_cuda;
 extern PyMethodDef event_functions[];
 
+static inline bool destructor_may_call_cuda(void)
+{
+    return thread_calls_cuda && !driver_is_interrupted();
+}
+
 static inline bool python_reachable(void)
 {
     return !LOAD(dormant) && !Py_IsFinalizing();

@@ -8,7 +8,7 @@ static pthread_key_t native_thread;
 
 static int let_others_run(void)
 {
-    if (!python_reachable())
+    if (!python_reachable() || driver_is_interrupted())
         return false;
     PyThreadState *state = PyGILState_Check() ? PyEval_SaveThread() : NULL;
     sched_yield();

@@ -53,9 +53,17 @@ typedef struct {
                               unsigned flags);
     int (*retain_user_object)(void *graph, void *object, unsigned count, unsigned flags);
     ParameterInfo *function_parameter, *kernel_parameter; /* NULL before CUDA 12.4 */
+    /* Only the simulated driver has this. It is written in Python, so a destructor may interrupt
+     * one of its calls. */
+    bool (*is_in_call)(void);
 } Driver;
 
 extern Driver driver;
+
+static inline bool driver_is_interrupted(void)
+{
+    return driver.is_in_call && driver.is_in_call();
+}
 
 static inline bool place_equals(const Place *a, const Place *b)
 {

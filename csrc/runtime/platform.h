@@ -38,7 +38,7 @@ static inline void runtime_unlock(void)
         status_; \
     })
 
-/* Lets other threads run, without the lock or the GIL. False if they never will, as at exit. */
+/* Lets other threads run, without the lock or the GIL. False if they cannot, as at exit. */
 extern int (*runtime_yield)(void);
 
 /* Returns zeroed memory. Each allocation remembers its `free`, so the source may change at any

@@ -75,6 +75,14 @@ static void unlock(void)
     Py_XDECREF(dropped);
 }
 
+/* Without the GIL, an object that another thread has dropped is destroyed between any two bytecodes
+ * of its maker, and the collector's pause does not stop that. So the allocator's destructors ask.
+ */
+bool simIsInCall(void)
+{
+    return depth > 0;
+}
+
 PyObject *call_locked(PyObject *function, PyObject *args, PyObject *kwargs)
 {
     if (depth++ == 0)

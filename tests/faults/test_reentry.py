@@ -9,7 +9,19 @@ import pytest
 
 import allocator
 from tests.faults.checks import assert_intact, assert_sound
-from tests.support import KiB, MiB, empty, stamped, stats, synchronize
+from tests.internals import in_simulated_call
+from tests.support import (
+    KiB,
+    MiB,
+    copy,
+    empty,
+    in_thread,
+    new_stream,
+    stamp_of,
+    stamped,
+    stats,
+    synchronize,
+)
 
 STAGES = [
     f"{action}_{moment}process"
@@ -162,3 +174,19 @@ def test_broken_backing_is_not_taken_for_a_full_device(backing):
     with pytest.raises((ZeroDivisionError, TypeError)):
         pool.malloc(KiB)
     assert pool.total_bytes() == 0
+
+
+def test_a_destructor_inside_a_simulated_call_leaves_the_driver_alone(pool, sim):
+    reader = new_stream()
+    dropped = [stamped(MiB, 1), new_stream()]
+    copy(dropped[0], seen := empty(MiB), reader)
+    stamp_of(seen, dropped[1])
+    allocator.record_stream(dropped[0], reader)
+
+    def drop():
+        before = sum(sim.calls.values())
+        dropped.clear()
+        return sum(sim.calls.values()) - before
+
+    assert in_thread(lambda: [empty(1), in_simulated_call(drop)][1]) == 0
+    assert stamp_of(seen, reader) == 1
