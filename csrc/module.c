@@ -88,11 +88,12 @@ static int add_constants(PyObject *module)
 
 static int core_exec(PyObject *module)
 {
-    PyMethodDef *const functions[] = {
-        stack_functions,  event_functions,     driver_functions,  capture_functions,
-        block_functions,  inspect_functions,   search_functions,  stream_functions,
-        cupy_functions,   context_functions,   torch_functions,   plain_functions,
-        pinned_functions, cupy_peer_functions, sharing_functions, guard_functions};
+    PyMethodDef *const functions[] = {stack_functions,   event_functions,     driver_functions,
+                                      capture_functions, block_functions,     inspect_functions,
+                                      search_functions,  stream_functions,    cupy_functions,
+                                      context_functions, torch_functions,     plain_functions,
+                                      pinned_functions,  cupy_peer_functions, sharing_functions,
+                                      guard_functions,   call_functions};
 
     if (!scope_variable) {
 #ifdef Py_GIL_DISABLED

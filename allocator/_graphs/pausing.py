@@ -21,7 +21,7 @@ from .._pools import shared
 from .._pools.device_pool import DevicePool
 from .._pools.pool import Allocator, PoolState
 from .._sizes import format_bytes
-from .._slow_path.explanation import meet
+from .._slow_path.no_room import meet
 from .._slow_path.reclaim import HowHard, finish_work_on, reap_everywhere, reclaim
 from .._slow_path.request import BulkRequest
 from .._slow_path.trim import tidy

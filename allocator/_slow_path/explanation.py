@@ -12,9 +12,8 @@ from .._history import nvtx, recording
 from .._history.holders import Holders
 from .._sizes import format_bytes as size_of
 from .._stores.extents import find_fit
-from . import overflow
-from .recovery import Attempts, CacheInTheWay, recover
-from .request import BulkRequest, Request
+from .recovery import Attempts
+from .request import Request
 
 _Error = TypeVar("_Error", bound=MemoryError)
 _LARGEST_LOGGED = 2**63 - 1
@@ -23,25 +22,6 @@ _HOLDERS_NAMED = 5
 
 class Exhausted(MemoryError):
     """Its attributes are those of `OutOfMemoryError`. A client raises its library's error."""
-
-
-def meet(request: BulkRequest) -> None:
-    """Get the memory for a bulk request, with recovery if need be, or raise."""
-    with request.device.locked():
-        if request.take() or request.grow():
-            return
-    recover_or_explain(request)
-
-
-def recover_or_explain(request: Request) -> _core.Block:
-    attempts = Attempts()
-    try:
-        if block := recover(request, attempts) or overflow.serve(request):
-            return block
-    except CacheInTheWay:
-        raise cache_limit(request) from None
-    with request.device.locked():
-        raise out_of_memory(request, attempts)
 
 
 def _with_facts(error: _Error, request: Request, **facts: object) -> _Error:

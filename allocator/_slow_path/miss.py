@@ -12,7 +12,7 @@ from .._pools import contexts
 from .._pools.pool import Allocator, PoolState
 from .._stores.extents import EVERYTHING, total
 from .._stores.protocol import Plan
-from . import explanation, recovery, reserve, temporaries
+from . import explanation, no_room, recovery, reserve, temporaries
 from .reclaim import HowHard, can_release_unasked, reclaim
 from .request import GrowthHook, Request
 from .trim import trim
@@ -48,7 +48,7 @@ def serve(
         with device.locked():
             device.process_events()
             block = _from_cache(request) or _from_device(request)
-    had_room, block = bool(block), block or explanation.recover_or_explain(request)
+    had_room, block = bool(block), block or no_room.recover_or_explain(request)
     core = request.pool.core
     if request.is_change:
         core.note_change()

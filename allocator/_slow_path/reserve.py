@@ -13,7 +13,7 @@ from .._pools.pool import Allocator, PoolState
 from .._sizes import MiB, round_up
 from .._stores.extents import Fit, find_fit
 from .._stores.protocol import Need, Plan
-from .explanation import meet
+from .no_room import meet
 from .request import BulkRequest, Request
 
 # A stream gets room for this many small arrays at a time, so that most are hits.

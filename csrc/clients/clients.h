@@ -35,6 +35,9 @@ typedef struct {
 } MemoryFields;
 MemoryFields *cupy_fields(PyObject *memory);
 void cupy_memory_dealloc(PyObject *memory);
+
+/* variables.c */
+
 /* Calls `visit` for each aligned word of the writable data of the library loaded from `path`. */
 void library_visit_variables(const char *path, void (*visit)(void **, void *), void *context);
 /* Takes two built-in functions. Says whether the library that defines the second has a C variable

@@ -1,6 +1,6 @@
 /* The callable that CuPy calls for pinned host memory, and the object whose destructor frees it. */
 #include "../runtime/fences.h"
-#include "../runtime/reuse.h"
+#include "../runtime/pinned.h"
 #include "clients.h"
 
 typedef struct {
@@ -58,7 +58,7 @@ static PyObject *pinned_note_copy(PinnedObject *self, PyObject *arguments)
         Py_RETURN_NONE;
     runtime_lock();
     Stream *stream = stream_at(&(Place){device, cupy_key(handle), 0});
-    bool is_noted = stream && (!self->block || reuse_note_copy(self->block, stream));
+    bool is_noted = stream && (!self->block || pinned_record_copy(self->block, stream));
     if (is_noted)
         fence_run(&(Fence){.scope = ASK_MARK, .device = device, .own = stream});
     runtime_unlock();
@@ -133,7 +133,7 @@ static Block *take_large(Routes *routes, uint64_t size, int device, bool *is_apa
     if (!fit && arena && arena->account->totals.bytes[USE_PENDING]) {
         fence_run(&(Fence){.scope = ASK_HOLDING, .device = device, .is_current = true});
         if ((arena = open_arena(routes)) && !(fit = large_fit(arena, size, is_apart)) &&
-            reuse_end_guesses(arena->account, size))
+            pinned_end_guesses(arena->account, size))
             fit = large_fit(arena, size, is_apart);
     }
     Block *block = fit && *is_apart ? heap_take_from(&heap, arena, fit, size) : NULL;
@@ -150,7 +150,7 @@ static Block *take_cached(Routes *routes, uint64_t size, int device, bool *is_ap
         return block;
     runtime_lock();
     const Arena *arena = open_arena(routes);
-    bool has_more = arena && reuse_end_guesses(arena->account, size);
+    bool has_more = arena && pinned_end_guesses(arena->account, size);
     runtime_unlock();
     return has_more ? pool_alloc(routes, size, &ON_HOST, false, NULL) : NULL;
 }
@@ -194,7 +194,7 @@ static PyObject *pinned_malloc(PyObject *state, PyObject *arguments, PyObject *k
         memory->size = memory->block->size;
         net_freed += memory->size; /* It counts only device memory. */
         runtime_lock();
-        reuse_note_pinned(memory->block, this_thread);
+        pinned_record_take(memory->block, this_thread);
         runtime_unlock();
     }
     PyObject *pointer_type = PyTuple_GET_ITEM(state, POINTER_TYPE);
@@ -215,33 +215,8 @@ static PyObject *bind_pinned(PyObject *UNUSED(module), PyObject *state)
     return PyCFunction_New(&method, state);
 }
 
-/* Takes `method, after, *arguments`. Calls the method, and then `after` with the result and the
- * same arguments. It is in C so as to add no Python frame between the method and its caller. */
-static PyObject *call_then(PyObject *UNUSED(module), PyObject *const *arguments, Py_ssize_t count,
-                           PyObject *keywords)
-{
-    if (count < 2)
-        return PyErr_Format(PyExc_TypeError, "expected a method, and what to call after it");
-    PyObject *result = PyObject_Vectorcall(arguments[0], arguments + 2, count - 2, keywords);
-    PyObject *after = result ? PyMethod_New(arguments[1], result) : NULL;
-    PyObject *ignored =
-        after ? PyObject_Vectorcall(after, arguments + 2, count - 2, keywords) : NULL;
-
-    if (!ignored)
-        Py_CLEAR(result);
-    Py_XDECREF(after), Py_XDECREF(ignored);
-    return result;
-}
-
-static PyObject *as_method(PyObject *UNUSED(module), PyObject *callable)
-{
-    return PyInstanceMethod_New(callable);
-}
-
 PyMethodDef pinned_functions[] = {
     {"bind_pinned", bind_pinned, METH_VARARGS, NULL},
-    {"call_then", _PyCFunction_CAST(call_then), METH_FASTCALL | METH_KEYWORDS, NULL},
-    {"as_method", as_method, METH_O, NULL},
     {"is_kept_beside", cupy_is_kept_beside, METH_VARARGS, NULL},
     {NULL},
 };

@@ -120,21 +120,7 @@ static PyObject *threads_alive(PyObject *UNUSED(module), PyObject *UNUSED(nothin
     return PyLong_FromLong(count);
 }
 
-/* Sets an attribute of an extension type, such as CuPy's `Graph`, which `setattr` refuses to do. */
-static PyObject *replace_attribute(PyObject *UNUSED(module), PyObject *arguments)
-{
-    PyTypeObject *type;
-    PyObject *name, *value;
-
-    if (!PyArg_ParseTuple(arguments, "O!UO", &PyType_Type, &type, &name, &value) ||
-        PyDict_SetItem(type->tp_dict, name, value) < 0)
-        return NULL;
-    PyType_Modified(type);
-    Py_RETURN_NONE;
-}
-
 PyMethodDef capture_functions[] = {
-    {"replace_attribute", replace_attribute, METH_VARARGS, NULL},
     {"threads_alive", threads_alive, METH_NOARGS, NULL},
     {"capture_nothing", capture_nothing, METH_NOARGS, NULL},
     {"tick", tick, METH_NOARGS, NULL},

@@ -50,32 +50,7 @@ static PyObject *get_thread_serial(PyObject *UNUSED(module), PyObject *UNUSED(no
     return PyLong_FromLong(thread_serial());
 }
 
-/* Calls `step` and then `settle`, which is retried after every Ctrl-C and once after an ordinary
- * exception. It raises the first error. */
-static PyObject *run_and_settle(PyObject *UNUSED(module), PyObject *arguments)
-{
-    PyObject *step, *settle, *type, *value, *traceback;
-    int errors_left = 2;
-
-    if (!PyArg_ParseTuple(arguments, "OO", &step, &settle))
-        return NULL;
-    Py_XDECREF(PyObject_CallNoArgs(step));
-    PyErr_Fetch(&type, &value, &traceback);
-    PyObject *result = NULL;
-    while (errors_left && !(result = PyObject_CallNoArgs(settle))) {
-        errors_left -= PyErr_ExceptionMatches(PyExc_Exception);
-        if (type)
-            PyErr_Clear();
-        else
-            PyErr_Fetch(&type, &value, &traceback);
-    }
-    Py_XDECREF(result);
-    PyErr_Restore(type, value, traceback);
-    return type ? NULL : Py_NewRef(Py_None);
-}
-
 PyMethodDef driver_functions[] = {
-    {"run_and_settle", run_and_settle, METH_VARARGS, NULL},
     {"bind_driver", bind_driver, METH_VARARGS, NULL},
     {"capture_on", capture_on, METH_O, NULL},
     {"thread_serial", get_thread_serial, METH_NOARGS, NULL},

@@ -167,10 +167,10 @@ Range array_in(const Block *);
 void guard_tell(const Block *, const char *method);
 
 /* driver.c, streams.c, captures.c, block.c, arena.c, core.c, search.c, segment.c, page.c, routes.c,
- * inspect.c, uses.c */
+ * inspect.c, uses.c, calls.c */
 
 extern PyMethodDef driver_functions[], capture_functions[], block_functions[], search_functions[],
-    stream_functions[], inspect_functions[], sharing_functions[];
+    stream_functions[], inspect_functions[], sharing_functions[], call_functions[];
 extern PyType_Spec lock_spec, guard_spec, block_spec, core_spec, arena_spec, segment_spec,
     page_spec, routes_spec, uses_spec;
 /* False, with an error set, if CUDA has not been started. */

@@ -41,7 +41,7 @@ Deferred *deferred_new(Block *);
 void deferred_hold(Deferred *, Stream *, Epoch until);
 void deferred_push(Deferred *, Place);
 
-/* Adds a hold that `reuse_end_guesses` may end early. */
+/* Adds a hold that `pinned_end_guesses` may end early. */
 void deferred_guess(Deferred *, Stream *, Epoch until);
 /* Marks the block as lost. `PoolCore.salvage` finds it again once that is safe. */
 void deferred_lose(Deferred *);

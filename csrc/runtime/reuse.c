@@ -1,7 +1,7 @@
 #include "reuse.h"
 #include "core.h"
 #include "fences.h"
-#include "table.h"
+#include "pinned.h"
 
 static bool is_synced(int device, Epoch freed_at)
 {
@@ -309,96 +309,6 @@ bool reuse_sort(Block *block, Thread *thread, const Place *place)
     return true;
 }
 
-/* The last copy of a live pinned buffer on one stream */
-typedef struct Copy {
-    Stream *stream;
-    Epoch queued_at;
-    struct Copy *next;
-} Copy;
-
-static Table copies; /* by block */
-
-void reuse_note_pinned(Block *block, Thread *thread)
-{
-    model_pin(&core_of(block->segment->account)->model, block->requested);
-    if (thread) {
-        bool is_first = thread->has_named || !thread->pinned.first;
-        thread->pinned = (Span){is_first ? block->born : thread->pinned.first, block->born};
-        thread->has_named = false;
-    }
-    heap.now++; /* Buffers are told apart by their epochs. */
-}
-
-bool reuse_note_copy(const Block *block, Stream *stream)
-{
-    Copy *first = table_find(&copies, (uintptr_t)block), *copy = first;
-
-    while (copy && copy->stream != stream && copy->stream->done < copy->queued_at)
-        copy = copy->next;
-    if (!copy) {
-        if (!(copy = host_allocate(1, sizeof *copy)))
-            return false;
-        if (first) {
-            copy->next = first->next;
-            first->next = copy;
-        } else if (!table_add(&copies, (uintptr_t)block, copy)) {
-            host_free(copy);
-            return false;
-        }
-    }
-    copy->stream = stream;
-    stream_want(stream, copy->queued_at = heap.now);
-    return true;
-}
-
-/* Holds the buffer for each copy that was seen, and says whether there were any. */
-static bool hold_for_copies(Deferred *deferred, const Block *block)
-{
-    Copy *copy = table_remove(&copies, (uintptr_t)block);
-    bool any = copy;
-
-    for (Copy *next; copy; copy = next) {
-        deferred_hold(deferred, copy->stream, copy->queued_at);
-        next = copy->next;
-        host_free(copy);
-    }
-    return any;
-}
-
-static bool end_guesses(Queue *guesses, const Account *account, uint64_t size)
-{
-    size_t count = queue_length(guesses), kept = 0;
-
-    for (size_t i = 0; i < count; i++) {
-        Hold hold = *QUEUE_AT(Hold, *guesses, i);
-        const Block *block = hold.deferred->block;
-        if (!block || (block->segment->account == account &&
-                       model_reuses_pinned(core_of(account)->model, block, size)))
-            deferred_let_go(hold.deferred);
-        else
-            *QUEUE_AT(Hold, *guesses, kept++) = hold;
-    }
-    guesses->all.count -= count - kept;
-    return kept < count;
-}
-
-static bool can_pin_more(const Account *account, uint64_t size)
-{
-    return heap_reserved(&account->totals) + model_pinned_size(size) <=
-           model_bytes_after_pin(core_of(account)->model, size) + FREE_CREDIT;
-}
-
-bool reuse_end_guesses(const Account *account, uint64_t size)
-{
-    bool any = false;
-
-    if (!core_of(account)->model || can_pin_more(account, size))
-        return false;
-    for (Link *link = active_streams.next; link != &active_streams; link = link->next)
-        any |= end_guesses(&OWNER_OF(Stream, active, link)->guesses, account, size);
-    return any;
-}
-
 /* Device memory waits for every thread's work, as Numba's own frees do. CuPy's pinned pool waits
  * for nothing, so a pinned buffer waits only for the streams that may have used it. */
 Deferred *reuse_defer(Block *block, const Thread *thread)
@@ -411,7 +321,7 @@ Deferred *reuse_defer(Block *block, const Thread *thread)
 
     if (is_pinned) {
         model_unpin(core_of(block->segment->account)->model, block->requested, heap.now++);
-        is_explained = hold_for_copies(deferred, block);
+        is_explained = pinned_hold_for_copies(deferred, block);
     }
     for (Link *link = active_streams.next; link != &active_streams; link = link->next) {
         Stream *stream = OWNER_OF(Stream, active, link);

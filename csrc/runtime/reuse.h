@@ -63,19 +63,4 @@ bool reuse_sort(Block *, Thread *, const Place *);
 /* Defers the free of a block that belongs to no stream, until it has passed. */
 Deferred *reuse_defer(Block *, const Thread *);
 
-/* For a pinned buffer, most of the waits that `reuse_defer` adds are guesses, and one stream behind
- * a long job would keep every buffer. So guesses last only while the pool holds hardly more than
- * CuPy's pinned pool would. The wait for a copy that was seen always lasts until the copy is
- * done. */
-
-/* Records that the thread has been served a pinned buffer. */
-void reuse_note_pinned(Block *, Thread *);
-
-/* Records a copy to or from the buffer on the stream. False if the host is out of memory. */
-bool reuse_note_copy(const Block *, Stream *);
-
-/* If a new segment for the request would take the pool too far past CuPy's, ends the guesses about
- * each buffer that CuPy's pool would have reused by now. Says whether it ended any. */
-bool reuse_end_guesses(const Account *, uint64_t size);
-
 #endif

@@ -5,9 +5,8 @@ import json
 import sys
 
 from ..._sizes import format_bytes
-from .. import console
+from .. import console, program
 from ..arguments import UsageError, add_option_flags, device_size, options_from
-from ..run import _program
 from .advice import advise
 from .results import TITLES, Result, Settings
 
@@ -28,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     from .launching import launcher
 
-    argv, options = _program(arguments), options_from(arguments)
+    argv, options = program.argv_from(arguments), options_from(arguments)
     if "expandable" in options:
         raise UsageError(
             "compare runs with expandable memory and without, so leave that option out"

@@ -14,9 +14,8 @@ from typing import Any
 from ... import sim
 from ..._cuda.cupy import cupy
 from ..._cuda.libraries import NoDeviceError, libcuda
-from .. import workers
+from .. import program, workers
 from ..arguments import UsageError, as_usage_error
-from ..run import _run
 from . import pools
 from .launching import ORDERS, REFUSAL
 from .meter import Meter
@@ -81,4 +80,4 @@ def main(folder: Path) -> int:
     except (UsageError, NoDeviceError, ImportError) as error:
         (folder / REFUSAL).write_text(str(error))
         return 2
-    return _run(argv, as_module=as_module)
+    return program.run(argv, as_module=as_module)
