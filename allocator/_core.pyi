@@ -24,8 +24,6 @@ BLOCK_FREE: Final[int]
 BLOCK_ALLOCATED: Final[int]
 BLOCK_HELD: Final[int]
 ACTION_OOM: Final[int]
-ACTION_CAPTURE_BEGIN: Final[int]
-ACTION_CAPTURE_END: Final[int]
 COUNT_RETRIES: Final[int]
 COUNT_OOMS: Final[int]
 COUNT_SKIPPED_EMPTY_CACHE: Final[int]
@@ -150,8 +148,6 @@ class Segment:
     def serial(self) -> int: ...
     @property
     def large(self) -> bool: ...
-    @property
-    def expandable(self) -> bool: ...
     @property
     def memory(self) -> Any: ...
     def add_to(self, arena: Arena, untouched: bool = False, padding: int = 0, /) -> bool: ...

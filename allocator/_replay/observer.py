@@ -26,10 +26,7 @@ def serving_pool() -> PoolState:
 
 def entered_pool() -> PoolState:
     """The pool that serves the caller in an attached library, which bypasses CuPy's allocator."""
-    allocator = last_installed()
-    entered = contexts.of_caller()[:1]
-    named = list(allocator.named.values()) if entered else []
-    return next((state for state in named if state.routes in entered), allocator.default)
+    return contexts.pool_of_caller(last_installed())
 
 
 class Observer:

@@ -149,7 +149,6 @@ static PyMemberDef segment_members[] = {
     {"size", T_ULONGLONG, offsetof(SegmentObject, segment.size), READONLY, NULL},
     {"serial", T_UINT, offsetof(SegmentObject, segment.serial), READONLY, NULL},
     {"large", T_BOOL, offsetof(SegmentObject, segment.size_class), READONLY, NULL},
-    {"expandable", T_BOOL, offsetof(SegmentObject, expandable), READONLY, NULL},
     {"memory", T_OBJECT, offsetof(SegmentObject, memory), READONLY, NULL},
     {NULL},
 };
