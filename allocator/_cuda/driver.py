@@ -57,7 +57,7 @@ def call(function: Any, *arguments: object) -> Any:
 def entry_point(name: str) -> int:
     """Return the address of a driver function, or 0 if this driver lacks it."""
     if name in _EXPORTED:
-        return ctypes.cast(getattr(libcuda(), name, None), ctypes.c_void_p).value or 0
+        return ctypes.cast(getattr(libcuda(), name, 0), ctypes.c_void_p).value or 0
     version = _LATER_VERSIONS.get(name, _API_VERSION)
     if version > _API_VERSION and version > call(bindings.cuDriverGetVersion):
         return 0
