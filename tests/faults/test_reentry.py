@@ -179,8 +179,9 @@ def test_broken_backing_is_not_taken_for_a_full_device(backing):
 def test_a_destructor_inside_a_simulated_call_leaves_the_driver_alone(pool, sim):
     reader = new_stream()
     dropped = [stamped(MiB, 1), new_stream()]
+    synchronize()
+    stamp_of(dropped[0], dropped[1])
     copy(dropped[0], seen := empty(MiB), reader)
-    stamp_of(seen, dropped[1])
     allocator.record_stream(dropped[0], reader)
 
     def drop():

@@ -80,10 +80,15 @@ def drop_plans(lies_in_pool: Callable[[int], bool]) -> None:
     plans = (plan for kind in _plan_types() for plan in instances(kind))
     if gc.get_freeze_count() and any(map(lies_there, plans)):
         gc.unfreeze()  # Frozen objects are hidden, and one may be another thread's cache.
-    for cache in {own, *instances(type(own))}:
-        for key, node in list(cache):
-            if lies_there(node.plan):
-                del cache[key]
+
+    def drop_from(cache: Any) -> bool:
+        keys = [key for key, node in list(cache) if lies_there(node.plan)]
+        for key in keys:
+            del cache[key]
+        return bool(keys)
+
+    if [cache for cache in {own, *instances(type(own))} if drop_from(cache) and cache is not own]:
+        gc.collect()  # Without the GIL, another thread's plan would live until that thread woke.
 
 
 def addresses() -> list[int]:
