@@ -351,6 +351,9 @@ def users_of(block: Block, /) -> tuple[bool, bool, list[tuple[int, int]]]:
     stream may use it, and the device and key of each stream that it has yet to pass."""
 
 def fail_at_exit() -> None: ...
+def stall_clock() -> float:
+    """Return monotonic seconds, less those for which this thread has waited for a CPU."""
+
 def net_freed() -> int:
     """Return the bytes that the calling thread has freed, less those that it has allocated."""
 

@@ -58,14 +58,14 @@ def reclaim(
     for extent in chosen:
         if released >= goal or pool.frozen:
             break
-        began = time.monotonic()
+        began = _core.stall_clock() if is_timed else 0
         released += pool.store.release(extent, among) * extent.size
-        took = time.monotonic() - began
-        if is_timed and (pause := pause_after(took, extent.size, isinstance(pool, PinnedPool))):
+        took = _core.stall_clock() - began if is_timed else 0
+        if pause := pause_after(took, extent.size, isinstance(pool, PinnedPool)):
             pool.core.count(_core.COUNT_WAITS)
             pool.core.count(_core.COUNT_WAIT_NANOSECONDS, int(took * 1e9))
             for device in pool.devices:
-                device.stalled_until = began + pause
+                device.stalled_until = time.monotonic() + pause
             break
     nvtx.mark("release", released, None if isinstance(pool, PinnedPool) else pool.device.index)
     return released

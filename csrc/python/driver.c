@@ -50,7 +50,24 @@ static PyObject *get_thread_serial(PyObject *UNUSED(module), PyObject *UNUSED(no
     return PyLong_FromLong(thread_serial());
 }
 
+/* A clock for timing driver calls. It stops while the thread waits for a CPU, so that a loaded host
+ * is not taken for a busy device. Reading the file from Python would give up the GIL. */
+static PyObject *stall_clock(PyObject *UNUSED(module), PyObject *UNUSED(nothing))
+{
+    FILE *figures = fopen("/proc/thread-self/schedstat", "re");
+    unsigned long long nanoseconds_waited = 0;
+    struct timespec now;
+
+    if (figures && fscanf(figures, "%*u %llu", &nanoseconds_waited) != 1)
+        nanoseconds_waited = 0;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    if (figures)
+        fclose(figures);
+    return PyFloat_FromDouble(now.tv_sec + 1e-9 * (now.tv_nsec - (double)nanoseconds_waited));
+}
+
 PyMethodDef driver_functions[] = {
+    {"stall_clock", stall_clock, METH_NOARGS, NULL},
     {"bind_driver", bind_driver, METH_VARARGS, NULL},
     {"capture_on", capture_on, METH_O, NULL},
     {"thread_serial", get_thread_serial, METH_NOARGS, NULL},

@@ -1,5 +1,6 @@
 """Beside a job that never ends, a program holds what it would on CuPy's pool, and does not wait."""
 
+import os
 import threading
 from collections import deque
 
@@ -206,6 +207,35 @@ def test_a_release_that_stalls_on_an_unknown_stream_is_counted_and_not_repeated(
         print(stats().waits, stats().device_frees, stats().wait_seconds > 0.1)
     """)
     assert (result.stdout, result.stderr) == ("1 1 True\n", "")
+
+
+@pytest.mark.sim
+@pytest.mark.skipif(not os.path.exists("/proc/thread-self/schedstat"), reason="needs schedstat")
+def test_a_release_that_only_waits_for_a_cpu_is_no_stall():
+    result = run_python("""
+        import os, time, subprocess, allocator, allocator.sim
+        allocator.sim.install()
+        from tests.support import MiB, empty, runtime, stats
+        allocator.install()
+
+        def free_slowly(address, free=runtime.free):
+            began = time.monotonic()
+            while time.monotonic() < began + 0.1:
+                pass
+            free(address)
+
+        runtime.free = free_slowly
+        empty(16 * MiB)
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        hog = subprocess.Popen(["timeout", "20", "sh", "-c", "while :; do :; done"])
+        time.sleep(0.1)
+        os.nice(19)
+        for step in range(2, 5):
+            empty(step * step * 16 * MiB)
+        hog.terminate()
+        print(stats().waits, stats().device_frees)
+    """)
+    assert (result.stdout, result.stderr) == ("0 3\n", "")
 
 
 def test_a_job_that_stays_current_on_its_own_thread_does_not_stop_reuse(any_pool):
