@@ -55,9 +55,14 @@ def free_unused_work_areas() -> None:
         kept = reference()
         if not kept or kept.references() <= _ONLY_KEPT:
             _with_work_areas.pop(key, None)
-            for area in _work_areas(kept.plan) if kept else []:
-                if hasattr(area.mem, "_record_use"):  # No other pool would hold it for the graph.
-                    area.mem.free()
+            if kept:
+                _free_work_areas(kept.plan)
+
+
+def _free_work_areas(plan: Any) -> None:
+    for area in _work_areas(plan):
+        if hasattr(area.mem, "_record_use"):  # No other pool would hold it for a graph.
+            area.mem.free()
 
 
 def _work_areas(plan: Any) -> list[Any]:
@@ -81,14 +86,13 @@ def drop_plans(lies_in_pool: Callable[[int], bool]) -> None:
     if gc.get_freeze_count() and any(map(lies_there, plans)):
         gc.unfreeze()  # Frozen objects are hidden, and one may be another thread's cache.
 
-    def drop_from(cache: Any) -> bool:
-        keys = [key for key, node in list(cache) if lies_there(node.plan)]
-        for key in keys:
-            del cache[key]
-        return bool(keys)
-
-    if [cache for cache in {own, *instances(type(own))} if drop_from(cache) and cache is not own]:
-        gc.collect()  # Without the GIL, another thread's plan would live until that thread woke.
+    for cache in {own, *instances(type(own))}:
+        for key, node in list(cache):
+            if lies_there(node.plan):
+                del cache[key]
+                # Without the GIL, another thread's plan would live until that thread woke.
+                if sys.getrefcount(node.plan) <= _ONLY_KEPT:
+                    _free_work_areas(node.plan)
 
 
 def addresses() -> list[int]:
