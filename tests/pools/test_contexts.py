@@ -255,9 +255,8 @@ def test_the_work_for_a_task_does_not_grow_with_the_tasks_in_the_pool():
 @pytest.mark.parametrize("where", ["task", "thread"])
 def test_leaving_from_elsewhere_does_not_go_through_all_the_entries(where):
     def cost(generators):
-        lines_run(generators.pop().close)  # Without the GIL, a new thread first copies bytecode.
-        tracemalloc.start()
-        lines = lines_run(generators.pop().close)
+        # Tracing starts after the collection, which allocates on free-threaded Python.
+        lines = lines_run(lambda: tracemalloc.start() or generators.pop().close())
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return lines, peak
