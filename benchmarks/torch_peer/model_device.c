@@ -49,13 +49,13 @@ struct call {
 } *model_calls;
 size_t model_call_count;
 
-/* Start again with an empty device of this size. Returns the bytes that were still in use. */
+/* Start again with an empty device of this size. Returns the bytes that were still in use.
+ * Addresses are not reused, since PyTorch keeps a range that it reserved but could not map. */
 size_t model_reset(size_t new_capacity)
 {
     size_t leaked = used_bytes;
     capacity = new_capacity;
     used_bytes = peak_bytes = allocation_count = model_call_count = 0;
-    next_address = FIRST_ADDRESS;
     return leaked;
 }
 
