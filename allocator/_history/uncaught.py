@@ -60,13 +60,19 @@ def _sizes_in(*roots: BaseException | None) -> list[int]:
             errors[id(error)] = error
             waiting.append(error.__cause__ or error.__context__)
             waiting += error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-    # An error that wraps another may quote it, and the two are one failure.
     return [
         size
         for error in errors.values()
-        if (size := _size_of(error))
-        and (isinstance(error, MemoryError) or size != _size_of(error.__cause__))
+        if (size := _size_of(error)) != _size_of(_wrapped_by(error)) and size
     ]
+
+
+def _wrapped_by(error: BaseException) -> BaseException | None:
+    """Return the error that this one may only restate, in which case the two are one failure."""
+    if not isinstance(error, MemoryError):
+        return error.__cause__
+    # A client raises its library's error in place of ours, and a cause is a callback's own error.
+    return error.__context__ if error.__suppress_context__ and not error.__cause__ else None
 
 
 def _size_of(error: BaseException | None) -> int:
