@@ -11,9 +11,12 @@ from .libraries import NoDeviceError, bindings, libcuda
 
 OUT_OF_MEMORY, NOT_READY = 2, 600
 
+_STREAM_QUERIES = "cuStreamGetCaptureInfo_v2", "cuStreamGetId", "cuStreamIsCapturing"
+_LATER_VERSIONS = dict.fromkeys(("cuFuncGetParamInfo", "cuKernelGetParamInfo"), 12040)
+_SIMULATOR_ONLY = "simIsInCall"
 # In the order of `Driver` in csrc/runtime/driver.h
 _ENTRY_POINTS = (
-    *("cuStreamGetCaptureInfo_v2", "cuStreamGetId", "cuStreamIsCapturing"),
+    *_STREAM_QUERIES,
     *("cuCtxGetDevice", "cuDevicePrimaryCtxRetain"),
     *("cuCtxPushCurrent", "cuCtxPopCurrent", "cuThreadExchangeStreamCaptureMode"),
     *("cuDevicePrimaryCtxGetState", "cuEventCreate", "cuEventRecord", "cuEventQuery"),
@@ -22,11 +25,11 @@ _ENTRY_POINTS = (
     *("cuGraphChildGraphNodeGetGraph", "cuStreamCreate", "cuStreamDestroy"),
     *("cuStreamBeginCapture", "cuStreamEndCapture", "cuGraphDestroy"),
     *("cuUserObjectCreate", "cuGraphRetainUserObject"),
-    *("cuFuncGetParamInfo", "cuKernelGetParamInfo", "simIsInCall"),
+    *_LATER_VERSIONS,
+    _SIMULATOR_ONLY,
 )
-_EXPORTED = *_ENTRY_POINTS[:3], _ENTRY_POINTS[-1]
+_EXPORTED = *_STREAM_QUERIES, _SIMULATOR_ONLY
 _API_VERSION = 12000
-_LATER_VERSIONS = dict.fromkeys(_ENTRY_POINTS[-3:-1], 12040)
 
 
 class DriverError(RuntimeError):

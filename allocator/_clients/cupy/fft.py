@@ -70,6 +70,11 @@ def _work_areas(plan: Any) -> list[Any]:
     return [area for area in areas if area is not None]
 
 
+def _is_only_cached(node: Any) -> bool:
+    """Whether nothing but this node of a plan cache refers to its plan."""
+    return sys.getrefcount(node.plan) <= _ONLY_KEPT
+
+
 def _plan_types() -> tuple[type, ...]:
     cufft = sys.modules.get("cupy.cuda.cufft")
     return (cufft.Plan1d, cufft.PlanNd) if cufft else ()
@@ -91,14 +96,14 @@ def drop_plans(lies_in_pool: Callable[[int], bool]) -> None:
             if lies_there(node.plan):
                 del cache[key]
                 # Without the GIL, another thread's plan would live until that thread woke.
-                if sys.getrefcount(node.plan) <= _ONLY_KEPT:
+                if _is_only_cached(node):
                     _free_work_areas(node.plan)
 
 
 def addresses() -> list[int]:
     """Return the addresses of the work areas that `drop` would free."""
     nodes = [node for _, node in _own_cache()]
-    only_cached = [node for node in nodes if sys.getrefcount(node.plan) <= _ONLY_KEPT]
+    only_cached = filter(_is_only_cached, nodes)
     return [area.ptr for node in only_cached for area in _work_areas(node.plan)]
 
 
